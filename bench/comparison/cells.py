@@ -1,0 +1,123 @@
+"""Turns the contestants' batches into cells, and prints them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import geometric_mean, median, quantiles
+from typing import Any
+
+Record = dict[str, Any]
+OURS = "rankwire"
+# A comparison needs this many batches of rankwire's and of some peer's.
+ENOUGH = 3
+
+
+@dataclass
+class Cell:
+    situation: str
+    operation: str
+    interface: str
+    mode: str
+    element: str
+    trip: str
+    ranks: int
+    bytes: int
+    ours_us: float
+    peer: str | None
+    peer_us: float | None
+    limit_us: float
+    app_us: float
+
+    @property
+    def ratio(self) -> float | None:
+        return None if self.peer_us is None else self.peer_us / self.ours_us
+
+    @property
+    def verdict(self) -> str:
+        if self.ratio is None or self.operation.startswith("exact"):
+            return ""
+        if self.ratio < 1 / 1.05:
+            return "SLOWER"
+        at_limit = self.ours_us - self.app_us <= 1.15 * self.limit_us
+        return "met" if self.ratio >= 2 or at_limit else "not met"
+
+    def series(self) -> tuple[str, ...]:
+        return self.situation, self.operation, self.interface, self.mode, self.element, self.trip
+
+
+def trip_classes(records: list[Record]) -> Callable[[Record], str | None]:
+    """Virtual cores are moved about, and a cache line's trip flips between a short and a long time.
+
+    Gives a function that says which of the two a batch ran under, or None if it flipped meanwhile.
+    """
+    trips = [trip for r in records for batch in r["batches"] for trip in batch["trip_ns"]]
+    short, *_, long = quantiles(trips, n=50)
+    if long < 2.5 * short:
+        return lambda _: ""
+    boundary = (short * long) ** 0.5
+
+    def classify(batch: Record) -> str | None:
+        return {0: "short", 2: "long"}.get(sum(trip > boundary for trip in batch["trip_ns"]))
+
+    return classify
+
+
+def make_cells(situation: str, records: list[Record], by_trip: bool) -> Iterator[Cell]:
+    classify = trip_classes(records) if by_trip else lambda _: ""
+    times: dict[tuple[Any, ...], dict[tuple[str, str], list[float]]]
+    times = defaultdict(lambda: defaultdict(list))
+    ours: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
+    for record in records:
+        case = record["operation"], record["mode"], record.get("element", "f32"), record["bytes"]
+        for batch in record["batches"]:
+            if (trip := classify(batch)) is not None:
+                times[*case, trip][record["name"], record["interface"]].append(batch["us"])
+        if record["name"] == OURS:
+            ours[*case, record["interface"]].append(record)
+
+    for (operation, mode, element, size, trip), timed in times.items():
+        medians = {key: median(us) for key, us in timed.items() if len(us) >= ENOUGH}
+        for interface in ("own", "buffer"):
+            if (OURS, interface) not in medians:
+                continue
+            own = ours[operation, mode, element, size, interface]
+            limit_us, app_us = (median(r[key] for r in own) for key in ("limit_us", "app_us"))
+            # Against buffers, a peer may use registered memory too.
+            peers = [
+                (us, name + (" windows" if kind == "buffer" else ""))
+                for (name, kind), us in medians.items()
+                if name != OURS and kind in ("own", interface)
+            ]
+            if operation.startswith("exact"):
+                peers = [(limit_us, "plain sum")]
+            peer_us, peer = min(peers) if peers else (None, None)
+            yield Cell(
+                *(situation, operation, interface, mode, element, trip),
+                ranks=own[0]["ranks"],
+                bytes=size,
+                ours_us=medians[OURS, interface],
+                peer=peer,
+                peer_us=peer_us,
+                limit_us=limit_us,
+                app_us=app_us,
+            )
+
+
+def print_table(cells: list[Cell]) -> None:
+    for series, group in groupby(sorted(cells, key=lambda c: (c.series(), c.bytes)), Cell.series):
+        *names, trip = series
+        print("\n" + ", ".join(names) + (f", {trip} trips" if trip else ""))
+        print(f"{'bytes':>11} {'rankwire':>10} {'peer':>10} {'ratio':>7} {'app':>9} {'limit':>9}")
+        ratios = []
+        for cell in group:
+            against = f"{'':>18}"
+            if cell.ratio is not None:
+                ratios.append(cell.ratio)
+                against = f"{cell.peer_us:10.3f} {cell.ratio:7.2f}"
+            print(
+                f"{cell.bytes:11} {cell.ours_us:10.3f} {against} {cell.app_us:9.3f} "
+                f"{cell.limit_us:9.3f}  {cell.verdict:8} {cell.peer or 'no peer'}"
+            )
+        if len(ratios) > 1:
+            print(f"{'geometric mean':>33} {geometric_mean(ratios):7.2f}")

@@ -1,0 +1,99 @@
+"""Runs rankwire and its peers in turn, several times over, and compares them cell by cell."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+from .cells import ENOUGH, OURS, Cell, Record, make_cells, print_table
+from .contestants import Contestant, build_rankwire, gpu_peers, host_peers, private_mps
+
+SIZES = {"host": "8,1K,64K,1M,64M", "gpu": "16,64K,1M,16M,256M"}
+SITUATIONS = {"host": "processes", "gpu": "threads,processes,mps"}
+MODES = {"host": "in-use", "gpu": "back-to-back,in-use"}
+OPERATIONS = "barrier,broadcast,all-reduce,all-reduce-in-place"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--memory", type=str.lower, choices=SIZES, default="host")
+    add("--ranks", type=int, default=2)
+    add("--operations", default=OPERATIONS, help="as for rankwire bench (default: %(default)s)")
+    add("--sizes", help=f"as for rankwire bench (default: {SIZES})")
+    add("--modes", help=f"as for rankwire bench (default: {MODES})")
+    add("--situations", help=f"of threads, processes and mps (default: {SITUATIONS})")
+    add("--rounds", type=int, default=3, help="turns for each contestant (default: %(default)s)")
+    add("--only", default="", help="run only the peers whose names contain one of these words")
+    add("--timeout", type=float, default=300, help="seconds for a turn (default: %(default)s)")
+    add("--rankwire", type=Path, help="a built rankwire command to use")
+    add("--gpu-peers", type=Path, help="a prefix with CUDA-aware Open MPI, and NCCL in nccl/")
+    add("--json", action="store_true", help="print a list with an object for each cell")
+    arguments = parser.parse_args()
+    for name, defaults in (("sizes", SIZES), ("modes", MODES), ("situations", SITUATIONS)):
+        setattr(arguments, name, getattr(arguments, name) or defaults[arguments.memory])
+    for name in ("operations", "modes", "situations"):
+        setattr(arguments, name, getattr(arguments, name).lower().replace(" ", ""))
+    allowed = SITUATIONS["gpu"].split(",")[: 3 if arguments.memory == "gpu" else 2]
+    if not set(arguments.situations.split(",")) <= set(allowed):
+        parser.error(f"the situations for {arguments.memory} memory are {', '.join(allowed)}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return arguments
+
+
+def take_turn(contestant: Contestant, words: list[str], timeout: float) -> list[Record]:
+    """A peer that fails or hangs keeps the cells that it finished."""
+    print(f"  {contestant.name}", file=sys.stderr)
+    command = ["timeout", "--kill-after=5", str(timeout), *contestant.command, *words]
+    environment = os.environ | contestant.environment
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    if done.returncode != 0:
+        problem = f"{contestant.name} ended with status {done.returncode}"
+        if contestant.name == OURS:
+            sys.exit(problem)
+        print(f"  {problem}", file=sys.stderr)
+    if contestant.name == OURS:
+        records = json.loads(done.stdout)
+    else:
+        records = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    return [record | {"name": contestant.name} for record in records]
+
+
+def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> list[Cell]:
+    threads, ranks = situation == "threads", arguments.ranks
+    command = [str(rankwire), "bench", arguments.operations, "--json", f"--ranks={ranks}"]
+    command += [f"--memory={arguments.memory}", f"--sizes={arguments.sizes}"]
+    command += [f"--mode={arguments.modes}", f"--batches={ENOUGH}", *["--threads"] * threads]
+    on_host = arguments.memory == "host"
+    peers = host_peers(ranks) if on_host else gpu_peers(ranks, threads, arguments.gpu_peers)
+    chosen = [p for p in peers if any(word in p.name for word in arguments.only.split(","))]
+    ours = Contestant(OURS, command)
+    records: list[Record] = []
+    with private_mps() if situation == "mps" else nullcontext({}) as environment:
+        for contestant in (ours, *chosen):
+            contestant.environment = contestant.environment | environment
+        for turn in range(arguments.rounds):
+            print(f"{situation}, round {turn + 1} of {arguments.rounds}", file=sys.stderr)
+            records += take_turn(ours, [], arguments.timeout)
+            sizes = sorted({r["bytes"] for r in records if r["name"] == OURS} - {0}) or [0]
+            words = [arguments.operations, ",".join(map(str, sizes)), arguments.modes, str(ENOUGH)]
+            for peer in chosen:
+                records += take_turn(peer, words, arguments.timeout)
+    return list(make_cells(situation, records, by_trip=on_host))
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    rankwire = arguments.rankwire or build_rankwire()
+    situations = arguments.situations.split(",")
+    cells = [cell for situation in situations for cell in compare(arguments, rankwire, situation)]
+    if arguments.json:
+        print(json.dumps([asdict(cell) for cell in cells], indent=1))
+    else:
+        print("Times are µs per call, and include the application's own work.")
+        print_table(cells)

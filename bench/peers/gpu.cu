@@ -1,0 +1,185 @@
+// NCCL and CUDA-aware MPI on GPU memory.
+// Usage: [mpiexec -n N] gpu LIBRARY THREADS OPERATIONS SIZES MODES BATCHES
+// LIBRARY is nccl or mpi. With THREADS above 1, the ranks are threads and MPI is not used.
+
+#include <nccl.h>
+
+#include <barrier>
+#include <cstring>
+
+#include "../../crates/rankwire-cli/src/bench/app.cu"
+#include "mpi_calls.h"
+
+#define MUST(call)                                                   \
+    if (int status = (call)) {                                       \
+        fprintf(stderr, "%s failed with code %d\n", #call, status); \
+        _Exit(1);                                                    \
+    }
+
+__global__ void add_to(float* target, const float* source, size_t count) {
+    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) target[i] += source[i];
+}
+
+struct GpuApp {
+    cudaStream_t stream, side;
+    cudaEvent_t event;
+    unsigned* flag;
+    // Arrays are cut from one allocation: freeing memory deadlocks threads that share a GPU in NCCL.
+    char* pool = nullptr;
+    size_t used = 0;
+    // MPI knows nothing of streams.
+    bool blocking = false;
+
+    explicit GpuApp(int rank, int ranks) {
+        int gpus;
+        MUST(cudaGetDeviceCount(&gpus));
+        MUST(cudaSetDevice(rank * std::min(gpus, ranks) / ranks));
+        for (auto each : {&stream, &side}) MUST(cudaStreamCreateWithFlags(each, cudaStreamNonBlocking));
+        MUST(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+        MUST(cudaMalloc(&flag, 256));
+        MUST(cudaMemset(flag, 0, 256));
+        // So does loading a kernel at its first launch.
+        fill({}), check({}), add(nullptr, nullptr, 0), synchronize();
+    }
+
+    static unsigned blocks(size_t count) { return std::clamp<size_t>((count + 2047) / 2048, 1, 4096); }
+    float* allocate(size_t count) { return (float*)(pool + std::exchange(used, used + (count * sizeof(float) + 4095) / 4096 * 4096)); }
+    void release() { used = 0; }
+    void synchronize() { MUST(cudaStreamSynchronize(stream)); }
+    void fill(Pattern p) { ::fill<<<blocks(p.count), 256, 0, stream>>>(p); }
+    void check(Pattern p) { p.wrong = flag, ::check<<<blocks(p.count), 256, 0, stream>>>(p); }
+
+    void add(float* target, const float* source, size_t count) {
+        add_to<<<blocks(count), 256, 0, stream>>>(target, source, count);
+        if (blocking) synchronize();
+    }
+
+    void copy(float* target, const float* source, size_t count) {
+        MUST(cudaMemcpyAsync(target, source, count * sizeof(float), cudaMemcpyDeviceToDevice, stream));
+    }
+
+    void follow(cudaStream_t later, cudaStream_t earlier) {
+        MUST(cudaEventRecord(event, earlier));
+        MUST(cudaStreamWaitEvent(later, event));
+    }
+
+    bool wrong() {
+        unsigned found;
+        synchronize();
+        MUST(cudaMemcpyAsync(&found, flag, sizeof found, cudaMemcpyDeviceToHost, stream));
+        MUST(cudaMemsetAsync(flag, 0, sizeof found, stream));
+        synchronize();
+        return found != 0;
+    }
+};
+
+struct ThreadWorld {
+    int rank, ranks;
+    std::atomic<unsigned long>* ball;
+    std::barrier<>& gate;
+    std::vector<double>& values;
+
+    void barrier() { gate.arrive_and_wait(); }
+    double max(double value) {
+        values[rank] = value;
+        barrier();
+        value = *std::max_element(values.begin(), values.end());
+        barrier();
+        return value;
+    }
+};
+
+Call nccl_call(GpuApp& app, ncclComm_t all, const Shape& shape, const Operands& operands) {
+    const cudaStream_t stream = app.stream;
+    const ncclDataType_t real = ncclFloat;
+    auto sum = [=](const float* in, float* out, size_t count, cudaStream_t on) { MUST(ncclAllReduce(in, out, count, real, ncclSum, all, on)); };
+    if (shape.is({"barrier"})) return [=, word = app.allocate(1)] { sum(word, word, 1, stream); };
+    float *in = operands.inputs[0], *out = operands.outputs[0], *second = operands.outputs.back();
+    size_t n = shape.count;
+
+    if (shape.is({"broadcast"})) return [=] { MUST(ncclBroadcast(out, out, n, real, 0, all, stream)); };
+    if (shape.is({"all-reduce", "all-reduce-in-place"})) return [=] { sum(in, out, n, stream); };
+    if (shape.is({"reduce"})) return [=] { MUST(ncclReduce(in, out, n, real, ncclSum, 0, all, stream)); };
+    if (shape.is({"reduce-scatter"})) return [=] { MUST(ncclReduceScatter(in, out, n, real, ncclSum, all, stream)); };
+    if (shape.is({"all-gather"})) return [=] { MUST(ncclAllGather(in, out, n, real, all, stream)); };
+    if (shape.is({"gather"})) return [=] { MUST(ncclGather(in, out, n, real, 0, all, stream)); };
+    if (shape.is({"scatter"})) return [=] { MUST(ncclScatter(in, out, n, real, 0, all, stream)); };
+    if (shape.is({"all-to-all"})) return [=] { MUST(ncclAlltoAll(in, out, n, real, all, stream)); };
+    // NCCL cannot tell a host the counts, so for a migration it is given them for free.
+    if (shape.is({"all-gather-varying", "gather-varying", "scatter-varying", "all-to-all-varying", "migrate"})) {
+        int to = !shape.sends(0) ? 0 : shape.gathers() ? 1 : shape.ranks, from = shape.receives(0) ? shape.output_blocks() : 0;
+        return [=, step = shape.input_blocks() > 1 ? n : 0] {
+            MUST(ncclGroupStart());
+            for (int peer = 0; peer < to; peer++) MUST(ncclSend(in + peer * step, n, real, peer, all, stream));
+            for (int peer = 0; peer < from; peer++) MUST(ncclRecv(out + peer * n, n, real, peer, all, stream));
+            MUST(ncclGroupEnd());
+        };
+    }
+    if (shape.is({"all-reduce-started", "all-reduce-planned"}))
+        return [=, &app] { app.follow(app.side, stream), sum(in, out, n, app.side), app.follow(stream, app.side); };
+    if (shape.is({"all-reduce-batch"}))
+        return [=] {
+            MUST(ncclGroupStart());
+            for (size_t i = 0; i < operands.inputs.size(); i++) sum(operands.inputs[i], operands.outputs[i], n, stream);
+            MUST(ncclGroupEnd());
+        };
+    if (shape.is({"all-reduce-arrays"})) return [=, &app] { app.add(out, second, n), sum(out, out, n, stream), app.copy(second, out, n); };
+    if (shape.is({"broadcast-arrays"}))
+        return [=, &app] {
+            MUST(ncclBroadcast(out, out, n, real, 0, all, stream));
+            app.copy(second, out, n);
+        };
+    return {};
+}
+
+template <typename World> void run(World& world, bool nccl, ncclUniqueId id, char** arguments) {
+    GpuApp app(world.rank, world.ranks);
+    Harness harness(app, world, arguments);
+    size_t bytes = (std::stoul(harness.sizes.back()) + 4096) * std::max(8, 2 * world.ranks);
+    MUST(cudaMalloc(&app.pool, bytes));
+    if (!nccl) {
+        app.blocking = true;
+        return harness.run("own", true, [&](auto& shape, auto& operands) -> Call {
+            Call call = mpi_call(app, shape, operands);
+            if (!call) return call;
+            return [&app, call] { app.synchronize(), call(); };
+        });
+    }
+    ncclComm_t all;
+    MUST(ncclCommInitRank(&all, world.ranks, id, world.rank));
+    auto prepare = [&](auto& shape, auto& operands) { return nccl_call(app, all, shape, operands); };
+    harness.run("own", false, prepare);
+    if (getenv("PEER_WINDOWS")) {
+        ncclWindow_t window;
+        MUST(ncclMemAlloc((void**)&app.pool, bytes));
+        MUST(ncclCommWindowRegister(all, app.pool, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
+        world.barrier();
+        harness.run("buffer", false, prepare);
+    }
+    world.barrier();
+}
+
+int main(int, char** arguments) {
+    bool nccl = strcmp(arguments[1], "nccl") == 0;
+    int threads = atoi(arguments[2]);
+    ncclUniqueId id{};
+    if (threads == 1) {
+        MpiWorld world;
+        if (nccl && world.rank == 0) MUST(ncclGetUniqueId(&id));
+        MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
+        run(world, nccl, id, arguments + 3);
+    } else {
+        MUST(ncclGetUniqueId(&id));
+        alignas(128) std::atomic<unsigned long> ball = 0;
+        std::barrier<> gate(threads);
+        std::vector<double> values(threads);
+        std::vector<std::jthread> ranks;
+        for (int rank = 0; rank < threads; rank++)
+            ranks.emplace_back([&, rank] {
+                ThreadWorld world{rank, threads, &ball, gate, values};
+                run(world, nccl, id, arguments + 3);
+            });
+    }
+    // Tearing NCCL down takes seconds.
+    _Exit(0);
+}

@@ -1,0 +1,148 @@
+// Times a peer library the way `rankwire bench` times rankwire, and prints a JSON line for each cell.
+//
+// An App gives allocate, release, fill, check, synchronize and wrong. A World gives rank, ranks,
+// barrier, max and a word that ranks 0 and 1 share.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <functional>
+#include <sstream>
+#include <thread>
+#include <vector>
+
+#include "shape.h"
+
+constexpr double BATCH_SECONDS = 0.008;
+// A peer that needs this long for a call is not tried on the next, larger size.
+constexpr double HOPELESS_SECONDS = 0.035;
+
+struct Operands {
+    std::vector<float*> inputs, outputs;
+};
+
+// Empty if the peer has no such operation.
+using Call = std::function<void()>;
+
+inline std::vector<std::string> split(const char* list) {
+    std::vector<std::string> words;
+    std::istringstream stream(list);
+    for (std::string word; std::getline(stream, word, ',');) words.push_back(word);
+    return words;
+}
+
+inline double now() {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// Fills the inputs, makes the call and checks the outputs.
+template <typename App> struct Step {
+    std::vector<Pattern> fills;
+    std::vector<std::pair<Pattern, float>> checks;
+
+    Step(const Shape& shape, const Operands& operands, float ripple) {
+        for (int array = 0; array < shape.arrays(); array++) {
+            if (shape.sends(array))
+                fills.push_back({operands.inputs[array], shape.count * shape.input_blocks(), nullptr, shape.rank + 1.0f, ripple, 0});
+            for (int block = 0; shape.receives(array) && block < shape.output_blocks(); block++) {
+                auto [first, end] = shape.sources(block);
+                float terms = (end - first) * shape.summed_arrays(), value = terms * (first + end + 1) / 2;
+                size_t phase = shape.input_blocks() > 1 ? shape.rank * shape.count : 0;
+                checks.push_back({{operands.outputs[array] + block * shape.count, shape.count, nullptr, value, ripple * terms, phase}, terms});
+            }
+        }
+    }
+
+    void operator()(App& app, size_t number, const Call& call) const {
+        float base = number % 64;
+        for (Pattern pattern : fills) pattern.value += base, app.fill(pattern);
+        call();
+        for (auto [pattern, terms] : checks) pattern.value += base * terms, app.check(pattern);
+    }
+};
+
+template <typename App, typename World> struct Harness {
+    App& app;
+    World& world;
+    std::vector<std::string> operations, sizes, modes;
+    int batches;
+    unsigned long strokes = 0;
+
+    // The arguments are lists of operations, sizes and modes, then a number of batches.
+    Harness(App& app, World& world, char** arguments)
+        : app(app), world(world), operations(split(arguments[0])), sizes(split(arguments[1])), modes(split(arguments[2])),
+          batches(atoi(arguments[3])) {}
+
+    double trip_ns() {
+        constexpr unsigned long STROKES = 1000;
+        world.barrier();
+        double start = now();
+        for (auto stroke = strokes + world.rank; world.rank < 2 && world.ranks > 1 && stroke < strokes + STROKES; stroke += 2) {
+            for (int looks = 0; world.ball->load(std::memory_order_acquire) != stroke; looks++)
+                if (looks > 10000) std::this_thread::yield();
+            world.ball->store(stroke + 1, std::memory_order_release);
+        }
+        strokes += STROKES;
+        return (now() - start) * 1e9 / STROKES;
+    }
+
+    // Gives the batches as JSON, and sets `seconds` to the last one's time for a step.
+    template <typename F> std::string time(double& seconds, F step) {
+        auto run = [&](size_t steps) {
+            world.barrier();
+            double start = now();
+            for (size_t number = 0; number < steps; number++) step(number);
+            app.synchronize();
+            return seconds = world.max((now() - start) / steps);
+        };
+        size_t steps = 2;
+        for (int trial = 0; trial < 2; trial++) steps = std::clamp<size_t>(BATCH_SECONDS / run(steps), 2, 200000);
+        std::ostringstream json;
+        double before = trip_ns();
+        for (int batch = 0; batch < batches; batch++) {
+            double us = run(steps) * 1e6, after = trip_ns();
+            json << (batch ? "," : "") << "{\"us\":" << us << ",\"trip_ns\":[" << std::exchange(before, after) << "," << after << "]}";
+        }
+        return json.str();
+    }
+
+    // The slowest time for a step, or 0 if the peer lacks the operation.
+    template <typename Prepare> double cell(const Shape& shape, const char* interface, Prepare prepare) {
+        Operands operands;
+        for (int array = 0; array < shape.arrays(); array++) {
+            operands.outputs.push_back(app.allocate(shape.count * shape.output_blocks()));
+            operands.inputs.push_back(shape.in_place() ? operands.outputs.back() : app.allocate(shape.count * shape.input_blocks()));
+        }
+        double slowest = 0, seconds;
+        if (Call call = prepare(shape, operands)) {
+            Step<App> flat(shape, operands, 0), rippled(shape, operands, 1);
+            for (auto& mode : modes) {
+                rippled(app, 1, call);
+                std::string timed = mode == "in-use" ? time(seconds, [&](size_t number) { flat(app, number, call); })
+                                                     : time(seconds, [&](size_t) { call(); });
+                rippled(app, 2, call);
+                slowest = std::max(slowest, seconds);
+                if (world.max(app.wrong()) != 0) {
+                    fprintf(stderr, "%s of %zu floats gave a wrong result\n", shape.operation.c_str(), shape.count);
+                } else if (world.rank == 0) {
+                    printf("{\"operation\":\"%s\",\"bytes\":%zu,\"interface\":\"%s\",\"mode\":\"%s\",\"batches\":[%s]}\n",
+                           shape.operation.c_str(), shape.count * sizeof(float), interface, mode.c_str(), timed.c_str());
+                    fflush(stdout);
+                }
+            }
+        }
+        app.release();
+        return slowest;
+    }
+
+    template <typename Prepare> void run(const char* interface, bool gives_up, Prepare prepare) {
+        for (auto& operation : operations)
+            for (auto& size : sizes) {
+                Shape shape{operation, world.rank, world.ranks, operation == "barrier" ? 0 : std::stoul(size) / sizeof(float)};
+                double seconds = cell(shape, interface, prepare);
+                if (seconds == 0 || shape.count == 0 || (gives_up && seconds > HOPELESS_SECONDS)) break;
+            }
+    }
+};

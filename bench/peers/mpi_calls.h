@@ -1,0 +1,97 @@
+// Each operation as an MPI user would write it, on host or GPU pointers.
+#pragma once
+
+#include <mpi.h>
+
+#include <memory>
+
+#include "harness.h"
+
+struct MpiWorld {
+    int rank, ranks;
+    std::atomic<unsigned long>* ball;
+    MPI_Win window;
+
+    MpiWorld() {
+        MPI_Init(nullptr, nullptr);
+        MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+        MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+        MPI_Aint bytes;
+        int unit;
+        MPI_Win_allocate_shared(rank == 0 ? 4096 : 0, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &ball, &window);
+        MPI_Win_shared_query(window, 0, &bytes, &unit, &ball);
+        ball += 128;
+        if (rank == 0) *ball = 0;
+    }
+    ~MpiWorld() {
+        MPI_Win_free(&window);
+        MPI_Finalize();
+    }
+    void barrier() { MPI_Barrier(MPI_COMM_WORLD); }
+    double max(double value) {
+        MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+        return value;
+    }
+};
+
+// The App also gives add and copy, which are finished when they return.
+template <typename App> Call mpi_call(App& app, const Shape& shape, const Operands& operands) {
+    const MPI_Comm all = MPI_COMM_WORLD;
+    const MPI_Datatype real = MPI_FLOAT;
+    if (shape.is({"barrier"})) return [=] { MPI_Barrier(all); };
+    float *in = operands.inputs[0], *out = operands.outputs[0], *second = operands.outputs.back();
+    int n = shape.count;
+    std::vector<int> counts(shape.ranks, n), starts;
+    for (int rank = 0; rank < shape.ranks; rank++) starts.push_back(rank * n);
+
+    if (shape.is({"broadcast"})) return [=] { MPI_Bcast(out, n, real, 0, all); };
+    if (shape.is({"all-reduce"})) return [=] { MPI_Allreduce(in, out, n, real, MPI_SUM, all); };
+    if (shape.is({"all-reduce-in-place"})) return [=] { MPI_Allreduce(MPI_IN_PLACE, out, n, real, MPI_SUM, all); };
+    if (shape.is({"reduce"})) return [=] { MPI_Reduce(in, out, n, real, MPI_SUM, 0, all); };
+    if (shape.is({"reduce-scatter"})) return [=] { MPI_Reduce_scatter_block(in, out, n, real, MPI_SUM, all); };
+    if (shape.is({"scan"})) return [=] { MPI_Scan(in, out, n, real, MPI_SUM, all); };
+    if (shape.is({"exclusive-scan"})) return [=] { MPI_Exscan(in, out, n, real, MPI_SUM, all); };
+    if (shape.is({"all-gather"})) return [=] { MPI_Allgather(in, n, real, out, n, real, all); };
+    if (shape.is({"gather"})) return [=] { MPI_Gather(in, n, real, out, n, real, 0, all); };
+    if (shape.is({"scatter"})) return [=] { MPI_Scatter(in, n, real, out, n, real, 0, all); };
+    if (shape.is({"all-to-all"})) return [=] { MPI_Alltoall(in, n, real, out, n, real, all); };
+    if (shape.is({"all-gather-varying"})) return [=] { MPI_Allgatherv(in, n, real, out, counts.data(), starts.data(), real, all); };
+    if (shape.is({"gather-varying"})) return [=] { MPI_Gatherv(in, n, real, out, counts.data(), starts.data(), real, 0, all); };
+    if (shape.is({"scatter-varying"})) return [=] { MPI_Scatterv(in, counts.data(), starts.data(), real, out, n, real, 0, all); };
+    if (shape.is({"all-to-all-varying", "migrate"}))
+        return [=, learns = shape.is({"migrate"}), arriving = counts]() mutable {
+            if (learns) MPI_Alltoall(counts.data(), 1, MPI_INT, arriving.data(), 1, MPI_INT, all);
+            MPI_Alltoallv(in, counts.data(), starts.data(), real, out, arriving.data(), starts.data(), real, all);
+        };
+    if (shape.is({"all-reduce-batch"}))
+        return [=] {
+            for (size_t i = 0; i < operands.inputs.size(); i++) MPI_Allreduce(operands.inputs[i], operands.outputs[i], n, real, MPI_SUM, all);
+        };
+    if (shape.is({"all-reduce-arrays"}))
+        return [=, &app] {
+            app.add(out, second, n);
+            MPI_Allreduce(MPI_IN_PLACE, out, n, real, MPI_SUM, all);
+            app.copy(second, out, n);
+        };
+    if (shape.is({"broadcast-arrays"}))
+        return [=, &app] {
+            MPI_Bcast(out, n, real, 0, all);
+            app.copy(second, out, n);
+        };
+#ifndef __CUDACC__  // Open MPI's non-blocking reductions do not take GPU memory.
+    if (shape.is({"all-reduce-started"}))
+        return [=] {
+            MPI_Request request;
+            MPI_Iallreduce(in, out, n, real, MPI_SUM, all, &request);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        };
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
+    if (shape.is({"all-reduce-planned"})) {
+        std::shared_ptr<MPI_Request> request(new MPI_Request, [](MPI_Request* done) { MPI_Request_free(done), delete done; });
+        MPI_Allreduce_init(in, out, n, real, MPI_SUM, all, MPI_INFO_NULL, request.get());
+        return [=] { MPI_Start(request.get()), MPI_Wait(request.get(), MPI_STATUS_IGNORE); };
+    }
+#endif
+#endif
+    return {};
+}

@@ -1,0 +1,44 @@
+// One rank's part in an operation. This matches crates/rankwire-cli/src/bench/operation.rs.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+#include <string>
+#include <utility>
+
+struct Shape {
+    std::string operation;
+    int rank, ranks;
+    // The floats in a block.
+    size_t count;
+
+    bool is(std::initializer_list<const char*> names) const {
+        return std::find(names.begin(), names.end(), operation) != names.end();
+    }
+    bool broadcasts() const { return is({"broadcast", "broadcast-arrays"}); }
+    bool scatters() const { return is({"scatter", "scatter-varying"}); }
+    bool gathers() const { return is({"gather", "gather-varying"}); }
+    bool exchanges() const { return is({"all-to-all", "all-to-all-varying", "migrate"}); }
+    bool several_arrays() const { return is({"all-reduce-arrays", "broadcast-arrays"}); }
+
+    bool in_place() const { return broadcasts() || several_arrays() || is({"all-reduce-in-place"}); }
+    int arrays() const { return is({"barrier"}) ? 0 : is({"all-reduce-batch"}) ? 4 : several_arrays() ? 2 : 1; }
+    int summed_arrays() const { return is({"all-reduce-arrays"}) ? arrays() : 1; }
+    int input_blocks() const { return scatters() || exchanges() || is({"reduce-scatter"}) ? ranks : 1; }
+    int output_blocks() const { return gathers() || exchanges() || is({"all-gather", "all-gather-varying"}) ? ranks : 1; }
+
+    bool sends(int array) const { return !(broadcasts() || scatters()) || (rank == 0 && array == 0); }
+
+    bool receives(int array) const {
+        if (broadcasts()) return !sends(array);
+        if (gathers() || is({"reduce"})) return rank == 0;
+        return rank > 0 || !is({"exclusive-scan"});
+    }
+
+    // The first and one past the last of the ranks whose inputs make up a block of the output.
+    std::pair<int, int> sources(int block) const {
+        if (broadcasts() || scatters()) return {0, 1};
+        if (output_blocks() > 1) return {block, block + 1};
+        return {0, is({"scan"}) ? rank + 1 : is({"exclusive-scan"}) ? rank : ranks};
+    }
+};

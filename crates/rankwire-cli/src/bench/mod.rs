@@ -1,0 +1,243 @@
+//! `rankwire bench`: times collectives and checks their results.
+
+mod app;
+mod calls;
+mod cell;
+mod clock;
+mod exact;
+mod operation;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use app::App;
+use cell::Cell;
+use clap::ValueEnum;
+use clock::Clock;
+use operation::{Operation, Shape};
+use rankwire::{Group, Memory};
+
+use crate::run;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// What to time: f32 sums and copies, with rank 0 as the root
+    #[arg(required = true, value_delimiter = ',', ignore_case = true)]
+    operations: Vec<Operation>,
+    /// How many ranks in all [default: 2, or as many as the launcher started]
+    #[arg(long)]
+    ranks: Option<usize>,
+    /// Make the ranks threads, this many to a process [with no number: all in one]
+    #[arg(long, value_name = "PER_PROCESS")]
+    threads: Option<Option<usize>>,
+    /// Where the data lives
+    #[arg(long, default_value = "host", ignore_case = true)]
+    memory: Place,
+    /// Bytes that one rank has for one other, such as 8,64K,1MiB. K, M and G count in 1024s
+    #[arg(long, value_delimiter = ',', value_parser = size, default_value = "8,1K,64K,1M,64M")]
+    sizes: Vec<usize>,
+    /// Which kinds of array to pass
+    #[arg(long, value_delimiter = ',', default_value = "own,buffer", ignore_case = true)]
+    interface: Vec<Interface>,
+    /// What happens between calls [default: in-use, and on a GPU back-to-back too]
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    mode: Vec<Mode>,
+    /// How many timed batches each median is taken over
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
+    batches: u16,
+    /// Print a JSON list in place of the table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Place {
+    Host,
+    Gpu,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Interface {
+    /// The caller's own memory
+    Own,
+    /// Symmetric buffers
+    Buffer,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    /// Owners write the input before each call, and read and check the result after it
+    InUse,
+    /// Nothing; results are checked before and after the timing
+    BackToBack,
+}
+
+fn size(text: &str) -> Result<usize> {
+    let bytes = parse_size::Config::new()
+        .with_binary()
+        .parse_size(text.trim())
+        .context("give a size such as 8, 64K or 1MiB")?;
+    ensure!(
+        bytes > 0 && bytes % 4 == 0,
+        "a size must be a positive multiple of 4 bytes, the size of an f32"
+    );
+    ensure!(bytes <= 16 << 30, "the limit is 16 GiB");
+    Ok(bytes as usize)
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().expect("none is skipped").get_name().into()
+}
+
+pub fn bench(options: &Options) -> Result<ExitCode> {
+    let launched = rankwire::processes()?;
+    let ranks = options.ranks.unwrap_or(2.max(launched * options.threads.flatten().unwrap_or(1)));
+    let threads = options.threads.map_or(1, |threads| threads.unwrap_or(ranks / launched));
+    ensure!(
+        threads > 0 && ranks > 0 && ranks.is_multiple_of(threads),
+        "{ranks} ranks cannot be split into processes of {threads} threads"
+    );
+    if launched == 1 && ranks > threads {
+        let command = [std::env::current_exe()?.into()]
+            .into_iter()
+            .chain(std::env::args_os().skip(1))
+            .collect();
+        return run::run(&run::Options {
+            processes: ranks / threads,
+            gpus: Vec::new(),
+            no_bind: false,
+            command,
+        });
+    }
+    ensure!(
+        launched * threads == ranks,
+        "{launched} processes of {threads} threads do not make {ranks} ranks"
+    );
+    let cores = run::cores::deal(threads)?;
+    let outcomes = rankwire::threads(threads, |world| {
+        let bound = cores.as_ref().map_or(Ok(()), |cores| {
+            rustix::thread::sched_setaffinity(None, &cores[world.rank() % threads])
+        });
+        Ok(bound.map_err(Into::into).and_then(|()| on_rank(options, world)))
+    })?;
+    // The other ranks' errors only say that this one has left.
+    let echo = |error: &anyhow::Error| {
+        matches!(
+            error.downcast_ref(),
+            Some(rankwire::Error::Gone { .. } | rankwire::Error::Refused { .. })
+        )
+    };
+    outcomes.into_iter().filter_map(Result::err).min_by_key(echo).map_or(Ok(ExitCode::SUCCESS), Err)
+}
+
+fn on_rank(options: &Options, world: &mut Group) -> Result<()> {
+    let memory = if options.memory == Place::Gpu { Memory::Gpu } else { Memory::Host };
+    let (mut app, mut clock) =
+        (App::new(world, memory)?, Clock::new(world, options.batches.into())?);
+    let path = if memory == Memory::Gpu {
+        world.gpu_path()?.map(|path| format!(", {path} path"))
+    } else {
+        None
+    };
+    let mut table: Box<dyn Write> = if world.rank() == 0 && !options.json {
+        Box::new(std::io::stdout())
+    } else {
+        Box::new(std::io::sink())
+    };
+    writeln!(
+        table,
+        "{} ranks, {memory} memory{}. Times are µs per call and include the app's.",
+        world.size(),
+        path.unwrap_or_default()
+    )?;
+    let mut row = |cells: [&dyn std::fmt::Display; 9]| {
+        let [operation, element, interface, mode, bytes, us, rate, app, limit] = cells;
+        writeln!(
+            table,
+            "{operation:<20} {element:<4} {interface:<9} {mode:<12} {bytes:>11} {us:>11} {rate:>8} {app:>10} {limit:>10}"
+        )
+    };
+    row([
+        &"operation",
+        &"type",
+        &"interface",
+        &"mode",
+        &"bytes",
+        &"latency",
+        &"GB/s",
+        &"app",
+        &"limit",
+    ])?;
+    let mut cells = Vec::new();
+    for &operation in &options.operations {
+        for &bytes in if operation == Operation::Barrier { &[0][..] } else { &options.sizes } {
+            let shape = Shape {
+                operation,
+                rank: world.rank(),
+                ranks: world.size(),
+                count: bytes / size_of::<f32>(),
+            };
+            let measured = measure(options, world, &mut app, &mut clock, shape);
+            for cell in measured.with_context(|| format!("{} of {bytes} bytes", name(operation)))? {
+                let [us, rate, app, limit] = [cell.us, cell.gb_per_s, cell.app_us, cell.limit_us]
+                    .map(|value| format!("{value:.3}"));
+                row([
+                    &name(operation),
+                    &cell.element,
+                    &name(cell.interface),
+                    &name(cell.mode),
+                    &cell.bytes,
+                    &us,
+                    &rate,
+                    &app,
+                    &limit,
+                ])?;
+                cells.push(cell);
+            }
+        }
+    }
+    if options.json && world.rank() == 0 {
+        writeln!(std::io::stdout(), "{}", serde_json::to_string(&cells)?)?;
+    }
+    Ok(())
+}
+
+/// The cells of one operation and size.
+fn measure(
+    options: &Options,
+    world: &mut Group,
+    app: &mut App,
+    clock: &mut Clock,
+    shape: Shape,
+) -> Result<Vec<Cell>> {
+    use Operation::*;
+    let on_gpu = app.memory == Memory::Gpu;
+    let interfaces = match shape.operation {
+        ExactSum | ExactDot => {
+            return Ok(vec![
+                exact::measure::<f32>(world, app, clock, shape)?,
+                exact::measure::<f64>(world, app, clock, shape)?,
+            ]);
+        }
+        AllGatherValue | AllToAllValues | BroadcastValue if on_gpu => {
+            bail!("values live in host memory")
+        }
+        AllGatherValue | AllToAllValues | BroadcastValue | Barrier => &[Interface::Own][..],
+        Migrate if on_gpu => &[Interface::Buffer],
+        _ => &options.interface,
+    };
+    let usual = if on_gpu && shape.operation != Barrier {
+        &[Mode::BackToBack, Mode::InUse][..]
+    } else {
+        &[Mode::InUse]
+    };
+    let modes = if options.mode.is_empty() { usual } else { &options.mode };
+    let choices =
+        interfaces.iter().flat_map(|&interface| modes.iter().map(move |&mode| (interface, mode)));
+    choices
+        .map(|(interface, mode)| cell::measure(world, app, clock, shape, interface, mode))
+        .collect()
+}

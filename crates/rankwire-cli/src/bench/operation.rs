@@ -1,0 +1,137 @@
+//! The operations that can be timed, and what each should produce. bench/peers/shape.h matches this.
+
+use std::ops::Range;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Operation {
+    Barrier,
+    Broadcast,
+    AllReduce,
+    AllReduceInPlace,
+    Reduce,
+    ReduceScatter,
+    Scan,
+    ExclusiveScan,
+    AllGather,
+    Gather,
+    Scatter,
+    AllToAll,
+    AllGatherVarying,
+    GatherVarying,
+    ScatterVarying,
+    AllToAllVarying,
+    Migrate,
+    AllReduceStarted,
+    AllReducePlanned,
+    AllReduceBatch,
+    AllReduceArrays,
+    BroadcastArrays,
+    AllGatherValue,
+    AllToAllValues,
+    BroadcastValue,
+    ExactSum,
+    ExactDot,
+}
+
+use Operation::*;
+
+/// One rank's part in an operation whose root is rank 0.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub operation: Operation,
+    pub rank: usize,
+    pub ranks: usize,
+    /// The `f32` elements in a block.
+    pub count: usize,
+}
+
+impl Shape {
+    pub fn in_place(self) -> bool {
+        matches!(self.operation, Broadcast | AllReduceInPlace | AllReduceArrays | BroadcastArrays)
+    }
+
+    /// How many inputs and outputs a call takes.
+    pub fn arrays(self) -> usize {
+        match self.operation {
+            Barrier => 0,
+            AllReduceBatch => 4,
+            AllReduceArrays | BroadcastArrays => 2,
+            _ => 1,
+        }
+    }
+
+    fn from_root(self) -> bool {
+        matches!(
+            self.operation,
+            Broadcast | BroadcastArrays | BroadcastValue | Scatter | ScatterVarying
+        )
+    }
+
+    pub fn sends(self, array: usize) -> bool {
+        !self.from_root() || (self.rank, array) == (0, 0)
+    }
+
+    pub fn receives(self, array: usize) -> bool {
+        match self.operation {
+            Broadcast | BroadcastArrays | BroadcastValue => !self.sends(array),
+            Reduce | Gather | GatherVarying => self.rank == 0,
+            ExclusiveScan => self.rank > 0,
+            _ => true,
+        }
+    }
+
+    pub fn input_blocks(self) -> usize {
+        let addressed = matches!(
+            self.operation,
+            ReduceScatter
+                | Scatter
+                | ScatterVarying
+                | AllToAll
+                | AllToAllVarying
+                | AllToAllValues
+                | Migrate
+        );
+        if addressed { self.ranks } else { 1 }
+    }
+
+    pub fn output_blocks(self) -> usize {
+        let gathers = matches!(
+            self.operation,
+            AllGather | Gather | AllGatherVarying | GatherVarying | AllGatherValue
+        );
+        if gathers
+            || matches!(self.operation, AllToAll | AllToAllVarying | AllToAllValues | Migrate)
+        {
+            self.ranks
+        } else {
+            1
+        }
+    }
+
+    /// The ranks whose inputs make up a block of the output.
+    pub fn sources(self, block: usize) -> Range<usize> {
+        match self.operation {
+            _ if self.from_root() => 0..1,
+            _ if self.output_blocks() > 1 => block..block + 1,
+            Scan => 0..self.rank + 1,
+            ExclusiveScan => 0..self.rank,
+            _ => 0..self.ranks,
+        }
+    }
+
+    /// How many arrays of each source go into a sum.
+    pub fn summed_arrays(self) -> usize {
+        if self.operation == AllReduceArrays { self.arrays() } else { 1 }
+    }
+
+    /// The bytes that must move: those of the output blocks that depend on another rank.
+    pub fn incoming_bytes(self) -> usize {
+        let foreign = (0..self.output_blocks())
+            .filter(|&block| self.sources(block).any(|source| source != self.rank));
+        foreign.count()
+            * (0..self.arrays()).filter(|&array| self.receives(array)).count()
+            * self.count
+            * size_of::<f32>()
+    }
+}

@@ -1,0 +1,194 @@
+//! A call's fingerprint: what all ranks must agree on, packed into three words.
+
+use std::fmt;
+
+use crate::element::{Element, Kind};
+use crate::{Memory, Reduction};
+
+macro_rules! operations {
+    ($($operation:ident $name:literal,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Operation {
+            $($operation,)+
+        }
+
+        const OPERATION_NAMES: &[&str] = &[$($name,)+];
+    };
+}
+
+operations! {
+    Join "join",
+    Alloc "alloc",
+    AllocEqual "alloc_equal",
+    Grow "grow",
+    GrowEqual "grow_equal",
+    GpuPath "gpu_path",
+    Barrier "barrier",
+    Broadcast "broadcast",
+    AllReduce "all_reduce",
+    Reduce "reduce",
+    ReduceScatter "reduce_scatter",
+    Scan "scan",
+    ExclusiveScan "exclusive_scan",
+    AllGather "all_gather",
+    Gather "gather",
+    Scatter "scatter",
+    AllToAll "all_to_all",
+    AllGatherVarying "all_gather_varying",
+    GatherVarying "gather_varying",
+    ScatterVarying "scatter_varying",
+    AllToAllVarying "all_to_all_varying",
+    Migrate "migrate",
+    AllGatherValue "all_gather_value",
+    AllToAllValues "all_to_all_values",
+    BroadcastValue "broadcast_value",
+    FindRoot "broadcast",
+    BroadcastArrays "broadcast_arrays",
+    AllReduceArrays "all_reduce_arrays",
+    ExactSum "exact_sum",
+    ExactDot "exact_dot",
+    Batch "batch",
+    Rehearse "plan",
+    Split "split",
+    Leaders "leaders",
+    Quiesce "quiesce",
+}
+
+/// Every field but the operation is stored plus one, so that 0 means "does not apply".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Call {
+    action: u64,
+    element: u64,
+    count: u64,
+}
+
+// Where the fields lie in `action`. The operation has the lowest byte.
+const REDUCTION: u32 = 8;
+const MEMORY: u32 = 16;
+const REFUSED: u64 = 1 << 24;
+const SUBJECT_IS_BUFFER: u64 = 1 << 25;
+const CUSTOM: u64 = 1 << 26;
+const HAS_PARTS: u64 = 1 << 27;
+const SUBJECT: u32 = 32;
+// `element` holds a kind, a name's hash, a size, and this.
+const ARRAYS: u32 = 56;
+
+impl Call {
+    #[inline]
+    pub fn new(operation: Operation) -> Self {
+        Self { action: operation as u64, element: 0, count: 0 }
+    }
+
+    #[inline]
+    fn with(self, bits: u64) -> Self {
+        Self { action: self.action | bits, ..self }
+    }
+
+    #[inline]
+    pub fn of(self, element: Element) -> Self {
+        let Element { kind, size, name_hash } = element;
+        Self {
+            element: u64::from(size as u32) << 24 | u64::from(name_hash) << 8 | (kind as u64 + 1),
+            ..self
+        }
+    }
+
+    #[inline]
+    pub fn count(self, count: usize) -> Self {
+        Self { count: (count as u64).saturating_add(1), ..self }
+    }
+
+    /// None is a reduction of the user's own.
+    #[inline]
+    pub fn reduction(self, reduction: Option<Reduction>) -> Self {
+        self.with(reduction.map_or(CUSTOM, |reduction| (reduction as u64 + 1) << REDUCTION))
+    }
+
+    /// How many arrays each rank passes, at most 255.
+    pub fn arrays(self, arrays: usize) -> Self {
+        Self { element: self.element | (arrays as u64) << ARRAYS, ..self }
+    }
+
+    /// Stands for several calls, which go in `parts` of the round.
+    pub fn batch(operation: Operation, calls: impl ExactSizeIterator<Item = Self>) -> Self {
+        let count = calls.len() as u64;
+        let mix = |hash: u64, word: u64| {
+            let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
+            product as u64 ^ (product >> 64) as u64
+        };
+        let digest =
+            calls.flat_map(|call| [call.action, call.element, call.count]).fold(!count, mix);
+        Self { action: operation as u64 | HAS_PARTS, element: digest, count }
+    }
+
+    /// How many calls this one stands for, if it is a batch.
+    pub fn parts(self) -> Option<usize> {
+        (self.action & HAS_PARTS != 0).then_some(self.count as usize)
+    }
+
+    #[inline]
+    pub fn memory(self, memory: Memory) -> Self {
+        self.with((memory as u64 + 1) << MEMORY)
+    }
+
+    #[inline]
+    pub fn root(self, root: usize) -> Self {
+        self.with((root as u64).wrapping_add(1) << SUBJECT)
+    }
+
+    pub fn buffer(self, number: u64) -> Self {
+        self.with(SUBJECT_IS_BUFFER | (number + 1) << SUBJECT)
+    }
+
+    /// Marks a call that its rank cannot go through with.
+    pub fn refused(self) -> Self {
+        self.with(REFUSED)
+    }
+
+    pub fn is_refused(self) -> bool {
+        self.action & REFUSED != 0
+    }
+
+    pub fn same_operation(self, other: Self) -> bool {
+        self.action as u8 == other.action as u8
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn pick<T>(choices: &[T], word: u64) -> Option<&T> {
+            choices.get(usize::from(word as u8).checked_sub(1)?)
+        }
+        let mut parts = Vec::new();
+        if let Some(&kind) = pick(Kind::ALL, self.element).filter(|_| self.parts().is_none()) {
+            let size = (self.element >> 24) as u32 as usize;
+            if self.element >> ARRAYS != 0 {
+                parts.push(format!("{} arrays", self.element >> ARRAYS));
+            }
+            let element = Element { kind, size, name_hash: (self.element >> 8) as u16 };
+            parts.push(match self.count.checked_sub(1) {
+                Some(count) => format!("{count} x {element}"),
+                None => element.to_string(),
+            });
+        }
+        if let Some(reduction) = pick(Reduction::ALL, self.action >> REDUCTION) {
+            parts.push(format!("{reduction:?}"));
+        }
+        if self.action & CUSTOM != 0 {
+            parts.push("a custom reduction".into());
+        }
+        if let Some(count) = self.parts() {
+            parts.push(format!("{count} calls"));
+        }
+        if let Some(subject) = (self.action >> SUBJECT).checked_sub(1) {
+            let noun = if self.action & SUBJECT_IS_BUFFER == 0 { "root" } else { "buffer" };
+            parts.push(format!("{noun} {subject}"));
+        }
+        if let Some(memory) = pick(&[Memory::Host, Memory::Gpu], self.action >> MEMORY) {
+            parts.push(format!("on {memory}"));
+        }
+        let name = OPERATION_NAMES.get(usize::from(self.action as u8)).unwrap_or(&"unknown");
+        write!(f, "{name}({})", parts.join(", "))
+    }
+}

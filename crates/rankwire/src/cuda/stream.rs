@@ -1,0 +1,302 @@
+//! Streams and events, and the work other than kernels that is queued on them.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::sys;
+
+use super::{Gpu, check, driver};
+use crate::{Error, Result};
+
+const LEGACY_STREAM: usize = 1;
+const PER_THREAD_STREAM: usize = 2;
+
+/// Where GPU work is queued. Operations on GPU memory return at once and run in the stream's order.
+///
+/// Operations on host memory first wait for the stream, and are complete when they return.
+pub struct Stream(pub(crate) Option<Arc<Queue>>);
+
+impl Stream {
+    /// No stream: results are ready on return. GPU work is ordered on CUDA's legacy default stream.
+    pub const NONE: &'static Self = &Self(None);
+
+    /// A new stream that does not synchronise with the default stream.
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        Ok(Self(Some(Queue::new(gpu)?)))
+    }
+
+    /// Wraps the caller's `CUstream` or `cudaStream_t`. Null is the legacy default stream.
+    ///
+    /// # Safety
+    /// `raw` must be null or a stream, and must not be destroyed before this is dropped.
+    pub unsafe fn from_raw(gpu: Gpu, raw: *mut c_void) -> Result<Self> {
+        if raw as usize == PER_THREAD_STREAM {
+            return Err(Error::invalid(
+                "raw",
+                "is the per-thread default stream, which other threads cannot order",
+            ));
+        }
+        let (_entered, mut context) = (gpu.enter()?, null_mut());
+        // SAFETY: the caller vouches for the stream, and the driver writes only to `context`.
+        unsafe { driver!(cuStreamGetCtx(raw.cast(), &mut context))? };
+        if context != gpu.context()? {
+            return Err(Error::invalid(
+                "raw",
+                format_args!("is not a stream of the primary context of {gpu:?}"),
+            ));
+        }
+        Ok(Self(Some(Queue::borrowed(gpu, raw.cast()))))
+    }
+
+    /// Its GPU, if it is a GPU stream.
+    #[inline]
+    pub fn gpu(&self) -> Option<Gpu> {
+        self.0.as_ref().map(|queue| queue.gpu)
+    }
+
+    /// The `CUstream`, for the caller's own work. Null if this is no GPU stream.
+    pub fn raw(&self) -> *mut c_void {
+        self.0.as_ref().map_or(null_mut(), |queue| queue.raw.cast())
+    }
+
+    /// Blocks until the stream is idle, before the host touches what its work may be using.
+    #[inline]
+    pub(crate) fn wait(&self) -> Result<()> {
+        self.0.as_ref().map_or(Ok(()), |queue| {
+            let _entered = queue.gpu.enter()?;
+            queue.refuse_capture()?;
+            queue.synchronize()
+        })
+    }
+
+    /// The queue for work on `gpu`.
+    pub(crate) fn queue_on(&self, gpu: Gpu) -> Result<Arc<Queue>> {
+        match &self.0 {
+            None => Ok(Queue::borrowed(gpu, LEGACY_STREAM as _)),
+            Some(queue) if queue.gpu == gpu => Ok(Arc::clone(queue)),
+            Some(queue) => Err(Error::invalid(
+                "stream",
+                format_args!("is on {:?}, but the work is on {gpu:?}", queue.gpu),
+            )),
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // The caller may now destroy its stream, while buffers still refer to the work on it.
+        if let Some(queue) =
+            self.0.as_ref().filter(|queue| !queue.owned && Arc::strong_count(queue) > 1)
+        {
+            let end = queue.mark();
+            *queue.end.lock().unwrap() = Some(end);
+        }
+    }
+}
+
+/// A CUDA stream. Methods that queue work need its GPU to have been entered.
+pub(crate) struct Queue {
+    pub gpu: Gpu,
+    pub(super) raw: sys::CUstream,
+    owned: bool,
+    /// Stands in for a caller's stream that may no longer exist.
+    end: Mutex<Option<Result<Arc<Event>>>>,
+}
+
+// SAFETY: the driver lets any thread use a stream, and the per-thread stream is refused.
+unsafe impl Send for Queue {}
+// SAFETY: as above.
+unsafe impl Sync for Queue {}
+
+impl Queue {
+    pub fn new(gpu: Gpu) -> Result<Arc<Self>> {
+        let (_entered, mut raw) = (gpu.enter()?, null_mut());
+        // SAFETY: the driver writes only to `raw`.
+        unsafe {
+            driver!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?
+        };
+        Ok(Arc::new(Self { gpu, raw, owned: true, end: Mutex::default() }))
+    }
+
+    fn borrowed(gpu: Gpu, raw: sys::CUstream) -> Arc<Self> {
+        Arc::new(Self { gpu, raw, owned: false, end: Mutex::default() })
+    }
+
+    pub fn is_capturing(&self) -> Result<bool> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream exists, and the driver writes only to `status`.
+        unsafe { driver!(cuStreamIsCapturing(self.raw, &mut status))? };
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    pub fn refuse_capture(&self) -> Result<()> {
+        if self.is_capturing()? {
+            return Err(Error::invalid(
+                "stream",
+                "is being captured into a graph, which rankwire does not support",
+            ));
+        }
+        Ok(())
+    }
+
+    /// An event after all that has been queued so far. Enters the GPU by itself.
+    pub(super) fn mark(&self) -> Result<Arc<Event>> {
+        let end = self.end.lock().unwrap();
+        end.clone().unwrap_or_else(|| {
+            let (_entered, event) = (self.gpu.enter()?, Event::new(self.gpu)?);
+            self.refuse_capture()?;
+            self.record(&event)?;
+            Ok(Arc::new(event))
+        })
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.end.lock().unwrap().is_some()
+    }
+
+    pub fn is_same_stream(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+            || self.raw == other.raw
+                && self.gpu == other.gpu
+                && !self.has_ended()
+                && !other.has_ended()
+    }
+
+    pub fn record(&self, event: &Event) -> Result<()> {
+        // SAFETY: both exist.
+        unsafe { driver!(cuEventRecord(event.raw, self.raw)) }
+    }
+
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        // SAFETY: both exist.
+        unsafe { driver!(cuStreamWaitEvent(self.raw, event.raw, 0)) }
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream exists.
+        completion("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw) })
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream exists.
+        unsafe { driver!(cuStreamSynchronize(self.raw)) }
+    }
+
+    /// # Safety
+    /// Both ranges, on the host or a GPU, must be valid until the copy has run.
+    pub unsafe fn copy(&self, target: u64, source: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { driver!(cuMemcpyAsync(target, source, bytes, self.raw)) }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: this is its last use. The driver lets queued work finish.
+            let _ = self
+                .gpu
+                .enter()
+                .and_then(|_entered| unsafe { driver!(cuStreamDestroy_v2(self.raw)) });
+        }
+    }
+}
+
+fn completion(call: &'static str, status: sys::CUresult) -> Result<bool> {
+    if status == sys::CUresult::CUDA_ERROR_NOT_READY {
+        Ok(false)
+    } else {
+        check(call, status).map(|()| true)
+    }
+}
+
+pub(crate) struct Event {
+    gpu: Gpu,
+    raw: sys::CUevent,
+}
+
+// SAFETY: the driver lets any thread use an event.
+unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
+
+impl Event {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        let (_entered, mut raw) = (gpu.enter()?, null_mut());
+        // SAFETY: the driver writes only to `raw`.
+        unsafe {
+            driver!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?
+        };
+        Ok(Self { gpu, raw })
+    }
+
+    pub fn has_happened(&self) -> Result<bool> {
+        let _entered = self.gpu.enter()?;
+        // SAFETY: the event exists.
+        completion("cuEventQuery", unsafe { sys::cuEventQuery(self.raw) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: this is its last use. Streams that wait for it are unaffected.
+        let _ =
+            self.gpu.enter().and_then(|_entered| unsafe { driver!(cuEventDestroy_v2(self.raw)) });
+    }
+}
+
+/// Raising and awaiting flags in stream order, with no kernel. A flag is a 64-bit word.
+#[derive(Default)]
+pub(crate) struct FlagOps(Vec<sys::CUstreamBatchMemOpParams>);
+
+// SAFETY: the operations are plain numbers.
+unsafe impl Send for FlagOps {}
+
+impl FlagOps {
+    /// Raises the flag once the stream's earlier writes can be seen.
+    pub fn raise(&mut self, flag: u64) {
+        self.write(flag, 1, sys::CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_DEFAULT);
+    }
+
+    /// Waits until any of the word is set, then lowers its low half.
+    pub fn consume(&mut self, flag: u64) {
+        let mut operation = Self::blank();
+        operation.waitValue.operation = sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WAIT_VALUE_64;
+        operation.waitValue.address = flag;
+        operation.waitValue.__bindgen_anon_1.value64 = 1;
+        operation.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+        self.0.push(operation);
+        self.write(flag, 0, sys::CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER);
+    }
+
+    fn write(&mut self, flag: u64, value: u32, order: sys::CUstreamWriteValue_flags) {
+        let mut operation = Self::blank();
+        operation.writeValue.operation =
+            sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_32;
+        operation.writeValue.address = flag;
+        operation.writeValue.__bindgen_anon_1.value = value;
+        operation.writeValue.flags = order as u32;
+        self.0.push(operation);
+    }
+
+    fn blank() -> sys::CUstreamBatchMemOpParams {
+        sys::CUstreamBatchMemOpParams { pad: [0; 6] }
+    }
+
+    /// Queues the operations collected so far.
+    ///
+    /// # Safety
+    /// The flags must stay mapped until the operations have run.
+    pub unsafe fn submit(&mut self, queue: &Queue) -> Result<()> {
+        // The driver takes fewer than 256 at once.
+        let submitted = self.0.chunks_mut(255).try_for_each(|batch| {
+            // SAFETY: the caller vouches for the flags, and the driver copies the batch.
+            unsafe {
+                driver!(cuStreamBatchMemOp_v2(queue.raw, batch.len() as u32, batch.as_mut_ptr(), 0))
+            }
+        });
+        self.0.clear();
+        submitted
+    }
+}

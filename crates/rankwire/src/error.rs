@@ -1,0 +1,100 @@
+//! What can go wrong. Ranks in errors are always world ranks.
+
+use std::fmt;
+
+use crate::Memory;
+
+/// The result of a rankwire call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+///
+/// [`Mismatch`](Self::Mismatch), [`Gone`](Self::Gone), [`Timeout`](Self::Timeout) and
+/// [`Failed`](Self::Failed) poison the group: each later call on it returns the same error.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)] // The messages say what the fields are.
+pub enum Error {
+    /// Two ranks made different calls.
+    #[error("rank {} called {}, but rank {} called {}", ranks[0], calls[0], ranks[1], calls[1])]
+    Mismatch { ranks: [usize; 2], calls: [String; 2] },
+    /// A rank that the call needs will never come.
+    #[error("rank {rank} {how}")]
+    Gone { rank: usize, how: Departure },
+    /// A wait outlasted the timeout that the user set.
+    #[error("rank {rank} timed out {waiting}")]
+    Timeout { rank: usize, waiting: String },
+    /// A rank broke down in the middle of an operation.
+    #[error("rank {rank} failed: {reason}")]
+    Failed { rank: usize, reason: String },
+    /// Another rank could not start the call, so no rank did. The group still works.
+    #[error("rank {rank} could not make the call: {reason}")]
+    Refused { rank: usize, reason: String },
+    /// An argument is wrong.
+    #[error("`{argument}` {problem}")]
+    Invalid { argument: &'static str, problem: String },
+    /// An allocation does not fit.
+    #[error("out of {memory} memory: {needed} bytes are needed, and {available} are available")]
+    OutOfMemory { memory: Memory, needed: u128, available: u64 },
+    /// The buffer was the target of an operation that failed.
+    #[error("the buffer's contents are undefined: an operation that writes it failed ({0})")]
+    Spoiled(Box<Error>),
+    /// GPU work was asked for, and there is no GPU.
+    #[error("no GPU is available: {0}")]
+    NoGpu(String),
+    /// The CUDA driver reported an error.
+    #[error("{call} failed: {message}")]
+    Cuda { call: &'static str, message: String },
+    /// The operating system reported an error.
+    #[error("could not {action}: {message}")]
+    Os { action: &'static str, message: String },
+    /// An environment variable cannot be understood.
+    #[error("{name}={value:?} is not valid: {problem}")]
+    Setting { name: &'static str, value: String, problem: String },
+    /// The processes of the job cannot form a world.
+    #[error("could not join the job: {0}")]
+    Join(String),
+    /// A group or buffer was used in a child of `fork`.
+    #[error("this process was forked from a rank, and cannot use its groups or buffers")]
+    Forked,
+}
+
+/// How a rank came to be gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Departure {
+    /// It dropped the group, or its process exited.
+    Left,
+    /// Its thread panicked.
+    Panicked,
+    /// Its process was killed or crashed.
+    Died,
+    /// Its process exited before the GPU had finished the rank's operations.
+    Abandoned,
+    /// Its process ended before it joined.
+    NeverJoined,
+}
+
+impl fmt::Display for Departure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Left => "left",
+            Self::Panicked => "panicked",
+            Self::Died => "died",
+            Self::Abandoned => "exited without waiting for its GPU operations",
+            Self::NeverJoined => "ended before it joined",
+        })
+    }
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn invalid(argument: &'static str, problem: impl fmt::Display) -> Self {
+        Self::Invalid { argument, problem: problem.to_string() }
+    }
+
+    /// For `map_err` on a system call.
+    pub(crate) fn os<E: fmt::Display>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |error| Self::Os { action, message: error.to_string() }
+    }
+}

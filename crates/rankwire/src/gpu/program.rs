@@ -1,0 +1,170 @@
+//! Writes and launches programs for kernels/program.cu, whose constants and layouts these match.
+
+use crate::cuda::{Gpu, Kernel, Module, Queue};
+use crate::element::Kind;
+use crate::membership::topology::MAX_GPU_RANKS;
+use crate::{Reduction, Result};
+
+const THREADS: u32 = 256;
+const TILE_BYTES: usize = 8 << 10;
+const WORDS: usize = 2 * MAX_GPU_RANKS + 8;
+const WIDE: usize = 16;
+/// The room that a party's `Signals` need.
+pub(super) const SIGNALS_BYTES: u128 = 1024;
+
+/// How the kernels of a group's parties find each other.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Peers {
+    pub fault: u64,
+    pub signals: u64,
+    pub signals_stride: u64,
+    pub leaders: u64,
+    pub rank: u32,
+    pub several_gpus: u32,
+}
+
+#[repr(C)]
+struct Program {
+    barriers: u64,
+    peers: Peers,
+    length: usize,
+    words: [u64; WORDS],
+}
+
+pub(crate) struct Writer {
+    kernel: Kernel,
+    program: Program,
+    /// The barriers in the program, and where the first one ends.
+    barriers: u64,
+    first_barrier_end: Option<usize>,
+    /// The tiles since the last barrier, and the most between any two.
+    tiles: usize,
+    most_tiles: usize,
+    /// The most blocks that may wait. It leaves room for every party's kernel twice over.
+    waiting_blocks: usize,
+}
+
+pub(super) fn knob(index: usize, default: usize) -> usize {
+    static KNOBS: std::sync::LazyLock<Vec<Option<usize>>> = std::sync::LazyLock::new(|| {
+        (0..8)
+            .map(|i| std::env::var(format!("KNOB{i}")).ok().and_then(|v| v.parse().ok()))
+            .collect()
+    });
+    KNOBS[index].unwrap_or(default)
+}
+
+impl Writer {
+    /// `crowd` parties share the GPU.
+    pub(super) fn new(gpu: Gpu, peers: Peers, crowd: usize) -> Result<Self> {
+        static PTX: &str = include_str!("../../kernels/program.ptx");
+        let kernel = Module::shared(gpu, PTX)?.kernel("run_program")?;
+        Ok(Self {
+            kernel,
+            program: Program { barriers: 0, peers, length: 0, words: [0; WORDS] },
+            barriers: 0,
+            first_barrier_end: None,
+            tiles: 0,
+            most_tiles: 0,
+            waiting_blocks: (kernel.resident_blocks(THREADS)? / (knob(0, 2) * crowd)).max(1),
+        })
+    }
+
+    /// Whether `bytes` of work is too much for the blocks that may wait. Such work is faster in
+    /// launches of its own, which end at each barrier and so can be of any size.
+    pub(super) fn is_long(&self, bytes: usize) -> bool {
+        bytes > knob(1, 4) * self.waiting_blocks * TILE_BYTES
+    }
+
+    /// Adds a copy, or a reduction of elements of some kind and size.
+    ///
+    /// # Safety
+    /// The GPU must have been entered. The `addresses`, of which the first `sources` are read, must
+    /// be valid for `bytes` until the queue has run the program.
+    pub(super) unsafe fn transfer(
+        &mut self,
+        queue: &Queue,
+        rule: Option<(Kind, Reduction, usize)>,
+        bytes: usize,
+        addresses: &[usize],
+        sources: usize,
+    ) -> Result<()> {
+        let (kind, reduction, grain) = rule.unwrap_or((Kind::Plain, Reduction::Sum, 1));
+        // If the addresses are all equally misaligned, a short head brings them into line.
+        let head = addresses[0].wrapping_neg() % WIDE;
+        let in_step = head.is_multiple_of(grain)
+            && addresses.iter().all(|address| (address + head).is_multiple_of(WIDE));
+        let head = if in_step { head.min(bytes) } else { 0 };
+        let body_end = bytes - (bytes - head) % WIDE;
+        for part in
+            [head..body_end, 0..head, body_end..bytes].into_iter().filter(|part| !part.is_empty())
+        {
+            let low_bits =
+                addresses.iter().fold(part.len(), |bits, address| bits | (address + part.start));
+            let alignment =
+                [WIDE, 4].into_iter().find(|&width| low_bits.is_multiple_of(width)).unwrap_or(1);
+            let instruction = [
+                sources,
+                addresses.len() - sources,
+                alignment,
+                kind as usize,
+                reduction as usize,
+                0,
+                0,
+                0,
+            ];
+            // SAFETY: the caller vouches for all that is in the program.
+            unsafe { self.make_room(queue, 2 + addresses.len())? };
+            self.push(u64::from_le_bytes(instruction.map(|field| field as u8)));
+            self.push(part.len() as u64);
+            addresses.iter().for_each(|address| self.push((address + part.start) as u64));
+            self.tiles += part.len().div_ceil(TILE_BYTES);
+            self.most_tiles = self.most_tiles.max(self.tiles);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for `transfer`. Every party must reach as many barriers.
+    pub(super) unsafe fn barrier(&mut self, queue: &Queue) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.make_room(queue, 1)? };
+        self.push(0);
+        self.first_barrier_end.get_or_insert(self.program.length);
+        self.barriers += 1;
+        self.tiles = 0;
+        Ok(())
+    }
+
+    fn push(&mut self, word: u64) {
+        self.program.words[self.program.length] = word;
+        self.program.length += 1;
+    }
+
+    /// # Safety
+    /// As for `launch`.
+    unsafe fn make_room(&mut self, queue: &Queue, words: usize) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        if self.program.length + words > WORDS { unsafe { self.launch(queue) } } else { Ok(()) }
+    }
+
+    /// Launches what has been written, if anything.
+    ///
+    /// # Safety
+    /// The promises made for the program's instructions must hold for `queue`.
+    pub(super) unsafe fn launch(&mut self, queue: &Queue) -> Result<()> {
+        if self.program.length == 0 {
+            return Ok(());
+        }
+        // At a barrier that ends the program, only the last block waits.
+        let all_wait = self.first_barrier_end.take().is_some_and(|end| end < self.program.length);
+        let blocks =
+            self.most_tiles.clamp(1, if all_wait { self.waiting_blocks } else { knob(2, 2048) });
+        // SAFETY: `Program` matches the kernel's parameter, and the caller vouches for its contents.
+        let launched =
+            unsafe { self.kernel.launch_on(queue, blocks as u32, THREADS, &self.program) };
+        self.program.barriers += std::mem::take(&mut self.barriers);
+        (self.program.length, self.tiles, self.most_tiles) = (0, 0, 0);
+        launched
+    }
+}

@@ -1,0 +1,257 @@
+//! Runs tasks on host memory.
+//!
+//! A small call is one round: each rank posts its whole input, and works out its own output. A
+//! larger one first agrees on where the operands are, then follows a schedule whose barriers are
+//! rounds: in place if all ranks passed the same buffers, and otherwise through the board's stages.
+
+mod combine;
+
+use combine::Lanes;
+pub use combine::{Reduce, Reducer};
+
+use crate::plan::{self, Move, Mover, Place, Point, Schedule, Staging};
+use crate::sync::{STAGE_BYTES, Seat};
+use crate::task::{Operands, Task};
+use crate::{Departure, Error, Result};
+
+/// The most that a rank posts in a single round.
+pub(crate) const SMALL_BYTES: usize = 16 << 10;
+/// Up to this length, a reduction is not worth dividing however many ranks there are.
+const TINY_BYTES: usize = 512;
+
+pub(crate) struct Executor {
+    /// Each rank is its own party.
+    party_of: Vec<usize>,
+    operands: Operands,
+    lanes: LaneLists,
+}
+
+/// Room for the addresses of a transfer.
+#[derive(Default)]
+struct LaneLists {
+    sources: Vec<*const u8>,
+    targets: Vec<*mut u8>,
+}
+
+// SAFETY: the addresses mean nothing between calls.
+unsafe impl Send for LaneLists {}
+
+impl LaneLists {
+    /// # Safety
+    /// The addresses must be valid for `bytes`, and a target either a source or apart from them all.
+    #[inline]
+    unsafe fn transfer(
+        &mut self,
+        reducer: Option<&Reducer>,
+        bytes: usize,
+        mut sources: impl Iterator<Item = *const u8>,
+        targets: impl Iterator<Item = *mut u8>,
+    ) -> Result<()> {
+        let Some(reducer) = reducer else {
+            let source = sources.next().expect("a copy has a source");
+            // SAFETY: the caller vouches for the addresses.
+            targets
+                .filter(|target| target.cast_const() != source)
+                .for_each(|target| unsafe { target.copy_from_nonoverlapping(source, bytes) });
+            return Ok(());
+        };
+        self.sources.clear();
+        self.sources.extend(sources);
+        self.targets.clear();
+        self.targets.extend(targets);
+        // SAFETY: the caller vouches for the addresses, and plans cut only between elements.
+        match unsafe {
+            reducer.apply(Lanes { sources: &self.sources, targets: &self.targets, bytes })
+        } {
+            true => Ok(()),
+            false => Err(Error::invalid("reduction", "panicked")),
+        }
+    }
+}
+
+impl Executor {
+    pub fn new(ranks: usize) -> Self {
+        Self {
+            party_of: (0..ranks).collect(),
+            operands: Operands::default(),
+            lanes: LaneLists::default(),
+        }
+    }
+
+    /// Meets the other ranks and runs the tasks.
+    #[inline(always)]
+    pub fn run(&mut self, seat: &mut Seat, tasks: &[Task]) -> Result<()> {
+        let Some(total) = small_total(tasks) else { return self.run_scheduled(seat, tasks) };
+        let (rank, round) = (seat.rank(), seat.round() + 1);
+        let mut offset = 0;
+        for task in tasks {
+            let bytes = input_bytes(task);
+            if task.plan.sends(rank) {
+                // SAFETY: a sender's input is this long, and by the board's rule 3 it owns its payload.
+                unsafe {
+                    seat.payload(rank, round, total)
+                        .add(offset)
+                        .copy_from_nonoverlapping(task.inputs[0].start, bytes)
+                };
+            }
+            offset += bytes;
+        }
+        seat.meet()?;
+        let mut offset = 0;
+        for task in tasks {
+            // SAFETY: all ranks made the same call, so each sender posted its input at this offset.
+            unsafe {
+                self.deliver(seat, task, |seat, sender| {
+                    seat.payload(sender, round, total).wrapping_add(offset)
+                })?
+            };
+            offset += input_bytes(task);
+        }
+        Ok(())
+    }
+
+    /// Fills this rank's output from copies of the other senders' inputs.
+    ///
+    /// # Safety
+    /// `input_of` must give addresses at which whole inputs can be read.
+    #[inline(always)]
+    pub unsafe fn deliver(
+        &mut self,
+        seat: &mut Seat,
+        task: &Task,
+        input_of: impl Fn(&Seat, usize) -> *mut u8,
+    ) -> Result<()> {
+        let rank = seat.rank();
+        if !task.plan.receives(rank) {
+            return Ok(());
+        }
+        for Move { from, source, target, bytes } in task.plan.moves_into(rank) {
+            let input =
+                |sender| if sender == rank { task.inputs[0].start } else { input_of(seat, sender) };
+            let sources = from.map(|sender| input(sender).wrapping_add(source).cast_const());
+            let target = std::iter::once(task.outputs[0].start.wrapping_add(target));
+            // SAFETY: the caller vouches for the inputs, and the output's length has been checked.
+            unsafe { self.lanes.transfer(task.reducer.as_ref(), bytes, sources, target) }
+                .map_err(|error| seat.fail(error))?;
+        }
+        Ok(())
+    }
+
+    /// As `run`, for tasks of any size.
+    pub fn run_scheduled(&mut self, seat: &mut Seat, tasks: &[Task]) -> Result<()> {
+        let outcome = self.follow_schedule(seat, tasks);
+        // After a fault, peers that have not noticed it yet may still be writing.
+        if let Err(
+            fault @ (Error::Timeout { .. }
+            | Error::Failed { .. }
+            | Error::Gone { how: Departure::Died | Departure::Abandoned, .. }),
+        ) = &outcome
+        {
+            let outputs =
+                tasks.iter().flat_map(|task| task.outputs).filter_map(|output| output.storage());
+            outputs.for_each(|storage| storage.spoil(fault.clone()));
+        }
+        outcome
+    }
+
+    fn follow_schedule(&mut self, seat: &mut Seat, tasks: &[Task]) -> Result<()> {
+        Operands::offer(seat, tasks);
+        seat.meet()?;
+        let (party, ranks) = (seat.rank(), seat.size());
+        let direct = self.operands.resolve(seat, tasks, true) || ranks == 1;
+        let share = Operands::stage_share(tasks, STAGE_BYTES);
+        let party_of = self.operands.by_array(&self.party_of);
+        let schedule = |index: usize| {
+            let task @ Task { plan, .. } = &tasks[index];
+            Schedule {
+                task: index,
+                plan,
+                longest: plan.longest_block(),
+                party,
+                party_of: &party_of,
+                staging: if direct { Staging::Direct } else { Staging::Through(share) },
+                workers: (plan.is_divisible() && (direct || plan.reduces())).then_some(ranks),
+                grain: task.grain(),
+            }
+        };
+        let mut mover = HostMover {
+            seat,
+            tasks,
+            operands: &self.operands,
+            lanes: &mut self.lanes,
+            direct,
+            share,
+            window_round: 0,
+        };
+        plan::run(tasks.len(), schedule, &mut mover).map_err(|error| seat.fail(error))?;
+        // A rank that gave up may have changed its input while the others were reading it.
+        if direct { seat.check() } else { Ok(()) }
+    }
+}
+
+#[inline]
+fn input_bytes(task: &Task) -> usize {
+    task.plan.longest_block() * task.plan.input_blocks()
+}
+
+/// The length of the inputs together, if the tasks are best done in a single round.
+#[inline(always)]
+fn small_total(tasks: &[Task]) -> Option<usize> {
+    let mut total = 0;
+    for task @ Task { plan, .. } in tasks {
+        let bytes = input_bytes(task);
+        let read_by_each = if plan.reduces() && plan.is_divisible() {
+            bytes.saturating_mul(plan.ranks - 1)
+        } else {
+            0
+        };
+        total += bytes;
+        if total > SMALL_BYTES
+            || bytes > TINY_BYTES && read_by_each > SMALL_BYTES
+            || task.inputs.len() > 1
+            || plan.varies()
+        {
+            return None;
+        }
+    }
+    Some(total)
+}
+
+struct HostMover<'a> {
+    seat: &'a mut Seat,
+    tasks: &'a [Task<'a>],
+    operands: &'a Operands,
+    lanes: &'a mut LaneLists,
+    direct: bool,
+    share: usize,
+    /// The round that publishes the current window.
+    window_round: u64,
+}
+
+impl Mover for HostMover<'_> {
+    fn next_window(&mut self) {
+        self.window_round = self.seat.round() + 1;
+    }
+
+    fn transfer(
+        &mut self,
+        task: usize,
+        reduce: bool,
+        bytes: usize,
+        sources: impl Iterator<Item = Place>,
+        targets: impl Iterator<Item = Place>,
+    ) -> Result<()> {
+        let stage = |rank| self.seat.payload(rank, self.window_round, STAGE_BYTES) as usize;
+        let address = |place| self.operands.address(task, place, self.share, stage) as *mut u8;
+        let reducer = self.tasks[task].reducer.as_ref().filter(|_| reduce);
+        let sources = sources.map(|place| address(place).cast_const());
+        // SAFETY: a schedule stays within the operands and stages, and gives each byte one writer
+        // between two barriers. The rounds that are its barriers keep the board's rule 3.
+        unsafe { self.lanes.transfer(reducer, bytes, sources, targets.map(address)) }
+    }
+
+    fn barrier(&mut self, point: Point) -> Result<()> {
+        // With nothing to publish, the round that opened the call has done this.
+        if self.direct && point == Point::BeforeWork { Ok(()) } else { self.seat.step() }
+    }
+}

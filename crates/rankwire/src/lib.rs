@@ -1,0 +1,56 @@
+//! Checked, fast communication between the threads, processes and GPUs of a simulation.
+//!
+//! ```
+//! use rankwire::{Reduction::Sum, Stream};
+//!
+//! let totals = rankwire::threads(4, |world| {
+//!     let mut energy = [world.rank() as f64];
+//!     world.all_reduce(&mut energy, Sum, Stream::NONE)?;
+//!     Ok(energy[0])
+//! })?;
+//! assert_eq!(totals, [6.0; 4]);
+//! # Ok::<(), rankwire::Error>(())
+//! ```
+//!
+//! A *rank* is a thread ([`threads`]) or a process ([`join`]). Ranks call collectives on a
+//! [`Group`], with their own memory or with [`Buffer`]s that all of them can address.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
+compile_error!("rankwire needs 64-bit little-endian Linux");
+
+mod buffer;
+mod call;
+mod cuda;
+mod data;
+mod element;
+mod error;
+mod exact;
+mod gpu;
+mod group;
+mod host;
+mod member;
+mod membership;
+mod memory;
+mod ops;
+mod plan;
+mod settings;
+mod sync;
+mod task;
+mod world;
+
+pub use buffer::{Buffer, View, ViewMut};
+pub use cuda::{Gpu, Kernel, Module, Stream};
+pub use data::{Data, DataMut, GpuSlice};
+pub use element::{Locatable, Located, Number, Reduction};
+pub use error::{Departure, Error, Result};
+pub use exact::Real;
+pub use group::Group;
+pub use half::{bf16, f16};
+pub use host::Reduce;
+pub use membership::topology::{GpuPath, MAX_GPU_RANKS};
+pub use membership::{MAX_RANKS, Supervisor};
+pub use memory::Memory;
+pub use num_complex::Complex;
+pub use ops::{Collective, Growable, Request, Root};
+pub use sync::{MAX_BATCH, while_waiting};
+pub use world::{join, processes, threads};

@@ -1,0 +1,187 @@
+//! Reads which job this process belongs to from what its launcher left in the environment.
+
+use std::hash::{DefaultHasher, Hasher};
+
+use rustix::net::SocketAddrUnix;
+
+use super::MAX_RANKS;
+use crate::settings::{Lookup, environment, read, whole_number};
+use crate::{Error, Result};
+
+/// One process's place in a job.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Job {
+    /// The same in all processes of the job, and in no others on this host.
+    pub key: String,
+    pub process: usize,
+    pub processes: usize,
+}
+
+/// The variables that one launcher sets.
+struct Launcher {
+    index: &'static str,
+    count: &'static str,
+    /// How many of the processes are on this host, or else how many hosts there are.
+    local_count: Option<&'static str>,
+    hosts: Option<&'static str>,
+    identity: &'static [&'static str],
+}
+
+/// Innermost first: `srun torchrun` and `mpirun` in a Slurm step set two launchers' variables.
+const LAUNCHERS: &[Launcher] = &[
+    Launcher {
+        index: "RANKWIRE_PROCESS",
+        count: "RANKWIRE_PROCESSES",
+        local_count: None,
+        hosts: None,
+        identity: &["RANKWIRE_JOB"],
+    },
+    // torchrun
+    Launcher {
+        index: "RANK",
+        count: "WORLD_SIZE",
+        local_count: Some("LOCAL_WORLD_SIZE"),
+        hosts: None,
+        identity: &[
+            "MASTER_PORT",
+            "MASTER_ADDR",
+            "TORCHELASTIC_RUN_ID",
+            "TORCHELASTIC_RESTART_COUNT",
+        ],
+    },
+    // Open MPI
+    Launcher {
+        index: "OMPI_COMM_WORLD_RANK",
+        count: "OMPI_COMM_WORLD_SIZE",
+        local_count: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        hosts: None,
+        identity: &["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_orte_precondition_transports"],
+    },
+    // Hydra, the launcher of MPICH and its relatives
+    Launcher {
+        index: "PMI_RANK",
+        count: "PMI_SIZE",
+        local_count: Some("MPI_LOCALNRANKS"),
+        hosts: None,
+        identity: &[HYDRA_PROXY],
+    },
+    // srun. A batch script has SLURM_PROCID too, but no step.
+    Launcher {
+        index: "SLURM_PROCID",
+        count: "SLURM_STEP_NUM_TASKS",
+        local_count: None,
+        hosts: Some("SLURM_STEP_NUM_NODES"),
+        identity: &["SLURM_STEP_ID", "SLURM_JOB_ID"],
+    },
+];
+
+/// Hydra names its jobs nowhere, so this stands for the process at the far end of `PMI_FD`.
+const HYDRA_PROXY: &str = "Hydra's proxy";
+
+fn hydra_proxy() -> Option<String> {
+    // Under srun, the PMI variables come from Slurm, which has its own entry.
+    environment("MPI_LOCALNRANKS")?;
+    // MPI closes the descriptor when it is finalised, so ask once.
+    static PROXY: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        let by_descriptor = environment("PMI_FD").and_then(|number| {
+            let number = number.parse::<u16>().ok()?.into();
+            // SAFETY: only a socket option is read, which fails cleanly on a closed descriptor.
+            let socket = unsafe { std::os::fd::BorrowedFd::borrow_raw(number) };
+            rustix::net::sockopt::socket_peercred(socket).ok()
+        });
+        let pid = by_descriptor.map(|peer| peer.pid).or_else(rustix::process::getppid);
+        rustix::process::Pid::as_raw(pid).to_string()
+    });
+    Some(PROXY.clone())
+}
+
+impl Job {
+    pub fn from_environment() -> Result<Self> {
+        Self::parse(&|name| if name == HYDRA_PROXY { hydra_proxy() } else { environment(name) })
+    }
+
+    fn parse(lookup: Lookup) -> Result<Self> {
+        let number = |name| read(lookup, name, whole_number);
+        for launcher in LAUNCHERS {
+            let marks = [launcher.index, launcher.count, launcher.identity[0]];
+            if marks.iter().any(|name| lookup(name).is_none()) {
+                continue;
+            }
+            let (Some(process), Some(processes)) =
+                (number(launcher.index)?, number(launcher.count)?)
+            else {
+                continue;
+            };
+            let local = launcher.local_count.map_or(Ok(None), number)?.unwrap_or(processes);
+            let hosts = launcher.hosts.map_or(Ok(None), number)?.unwrap_or(1);
+            let problem = if process >= processes {
+                format!("{} is {process}, but {} is {processes}", launcher.index, launcher.count)
+            } else if local != processes || hosts != 1 {
+                "it spans several hosts, and rankwire needs all ranks on one".into()
+            } else if processes > MAX_RANKS {
+                format!("it has {processes} processes, and the limit is {MAX_RANKS}")
+            } else {
+                let values = launcher.identity.iter().map(|name| lookup(name).unwrap_or_default());
+                return Ok(Self { key: values.collect::<Vec<_>>().join("/"), process, processes });
+            };
+            return Err(Error::Join(problem));
+        }
+        Ok(Self { key: String::new(), process: 0, processes: 1 })
+    }
+
+    /// The abstract socket address at which the job keeps `what`. Anyone can list these names,
+    /// so they hold only a digest of the key.
+    pub fn address(&self, what: std::fmt::Arguments) -> SocketAddrUnix {
+        let mut digest = DefaultHasher::new();
+        digest.write(self.key.as_bytes());
+        let user = rustix::process::geteuid().as_raw();
+        let name = format!("rankwire/{user}/{:016x}/{what}", digest.finish());
+        SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("the name is short")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn job(variables: &str) -> Result<Job> {
+        Job::parse(&|name| {
+            let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+            pairs.find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
+        })
+    }
+
+    const STEP: &str = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=3 SLURM_JOB_ID=7 SLURM_STEP_ID=0";
+
+    #[test]
+    fn a_program_outside_a_launcher_is_alone() {
+        for variables in ["", "RANK=colonel", "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=7"] {
+            assert_eq!(job(variables).unwrap().processes, 1, "{variables}");
+        }
+    }
+
+    #[test]
+    fn the_innermost_launcher_counts() {
+        let nested = job(&format!("{STEP} RANK=4 WORLD_SIZE=8 MASTER_PORT=29500")).unwrap();
+        assert_eq!((nested.process, nested.processes), (4, 8));
+    }
+
+    #[test]
+    fn steps_of_one_allocation_are_different_jobs() {
+        assert_ne!(job(STEP).unwrap().key, job(&format!("SLURM_STEP_ID=1 {STEP}")).unwrap().key);
+    }
+
+    #[test]
+    fn impossible_jobs_are_refused() {
+        for (variables, cause) in [
+            (format!("{STEP} SLURM_STEP_NUM_NODES=2"), "several hosts"),
+            ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_PORT=1".into(), "several hosts"),
+            ("RANK=4 WORLD_SIZE=4 MASTER_PORT=1".into(), "RANK is 4"),
+            ("RANK=0 WORLD_SIZE=many MASTER_PORT=1".into(), "WORLD_SIZE"),
+            ("RANK=0 WORLD_SIZE=100000 MASTER_PORT=1".into(), "the limit is 512"),
+        ] {
+            let message = job(&variables).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The connection to one other process. It carries descriptors, and its end is that process's end.
+
+use std::collections::HashMap;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use rustix::io::Errno;
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+
+use super::socket::{GOODBYE, Socket};
+use crate::{Departure, Error, Result};
+
+/// Names one thing that ranks share, uniquely within a world.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Label {
+    pub group: u64,
+    pub round: u64,
+    pub owner: u64,
+}
+
+impl Label {
+    pub const WORLD: Self = Self { group: 0, round: 0, owner: 0 };
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Envelope {
+    label: Label,
+    takers: u64,
+}
+
+/// Descriptors that have arrived, each kept until all its takers have come.
+#[derive(Default)]
+pub(super) struct Inbox(HashMap<Label, (u64, Option<Arc<OwnedFd>>)>);
+
+impl Inbox {
+    pub fn put(&mut self, label: Label, takers: u64, descriptor: Option<OwnedFd>) {
+        self.0.insert(label, (takers, descriptor.map(Arc::new)));
+    }
+
+    pub fn has(&self, label: Label) -> bool {
+        self.0.contains_key(&label)
+    }
+
+    pub fn take(&mut self, label: Label) -> Result<Option<Arc<OwnedFd>>> {
+        let Some((takers, descriptor)) = self.0.remove(&label) else {
+            return Ok(None);
+        };
+        if takers > 1 {
+            self.0.insert(label, (takers - 1, descriptor.clone()));
+        }
+        // The kernel drops a descriptor that does not fit under the receiver's limit.
+        descriptor.map(Some).ok_or_else(|| Error::os("receive shared memory")(Errno::MFILE))
+    }
+}
+
+pub(super) struct Link {
+    pub socket: Arc<Socket>,
+    said_goodbye: bool,
+    /// Set once the far end has closed.
+    pub ended: Option<Departure>,
+}
+
+impl Link {
+    pub fn new(socket: Socket) -> Self {
+        Self { socket: Arc::new(socket), said_goodbye: false, ended: None }
+    }
+
+    pub fn send(&self, label: Label, takers: u64, descriptor: BorrowedFd) -> Result<()> {
+        let descriptors = [descriptor];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&descriptors));
+        let envelope = Envelope { label, takers };
+        let message = [IoSlice::new(bytemuck::bytes_of(&envelope))];
+        match net::sendmsg(&self.socket, &message, &mut control, SendFlags::NOSIGNAL) {
+            // A peer that has ended is reported by the round that follows.
+            Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
+            Err(error) => Err(Error::os("pass shared memory to another process")(error)),
+        }
+    }
+
+    /// Reads all that has arrived, without waiting.
+    pub fn drain(&mut self, inbox: &mut Inbox) {
+        while self.ended.is_none() {
+            let mut envelope = Envelope::zeroed();
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let mut message = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut envelope))];
+            let received =
+                net::recvmsg(&self.socket, &mut message, &mut control, RecvFlags::CMSG_CLOEXEC);
+            match received.map(|received| received.bytes) {
+                Err(Errno::AGAIN) => return,
+                // A reset says that the peer left something unread. What it sent still follows.
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                Ok(0) | Err(_) => {
+                    self.ended =
+                        Some(if self.said_goodbye { Departure::Left } else { Departure::Died });
+                }
+                Ok(bytes) if bytes == GOODBYE.len() => self.said_goodbye = true,
+                Ok(_) => {
+                    let descriptor = control.drain().find_map(|item| match item {
+                        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+                        _ => None,
+                    });
+                    inbox.put(envelope.label, envelope.takers, descriptor);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Who is in the job, how processes find each other, and whether they are still alive.
+
+mod job;
+mod link;
+mod patience;
+mod process;
+mod rendezvous;
+mod socket;
+mod supervisor;
+pub(crate) mod topology;
+
+pub(crate) use job::Job;
+pub(crate) use link::Label;
+pub(crate) use patience::Patience;
+pub(crate) use process::{Observer, Process};
+pub(crate) use socket::Generation;
+pub use supervisor::Supervisor;
+
+/// The most ranks that a world can have.
+pub const MAX_RANKS: usize = 512;

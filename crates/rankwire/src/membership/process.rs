@@ -1,0 +1,186 @@
+//! This process's part in one world: its links, and the thread that watches them.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::JoinHandle;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+
+use super::link::{Inbox, Link};
+use super::{Generation, Job, Label, rendezvous, supervisor};
+use crate::settings::Settings;
+use crate::{Departure, Error, Result};
+
+/// Wants to know when other processes end.
+pub(crate) trait Observer: Send + Sync {
+    /// May be called more than once for the same world ranks.
+    fn ranks_ended(&self, ranks: Range<usize>, how: Departure);
+}
+
+pub(crate) struct Process {
+    pub settings: Settings,
+    pub generation: Generation,
+    job: Job,
+    shared: Arc<Shared>,
+    watcher: Option<JoinHandle<()>>,
+    objects: Mutex<HashMap<Label, Weak<dyn Any + Send + Sync>>>,
+}
+
+/// What the watcher needs.
+struct Shared {
+    /// The world ranks of each process.
+    ranks: Vec<Range<usize>>,
+    stop: OwnedFd,
+    state: Mutex<State>,
+}
+
+struct State {
+    links: Vec<Option<Link>>,
+    inbox: Inbox,
+    observers: Vec<Weak<dyn Observer>>,
+}
+
+impl Process {
+    /// Meets the job's other processes, bringing `ranks` ranks.
+    pub fn join(ranks: usize) -> Result<Self> {
+        let (settings, job) = (Settings::from_environment()?, Job::from_environment()?);
+        let mesh = rendezvous::connect_all(&job, ranks, &settings)?;
+        let mut end = 0;
+        let ranks = mesh.ranks.iter().map(|count| {
+            end += count;
+            end - count..end
+        });
+        let shared = Arc::new(Shared {
+            ranks: ranks.collect(),
+            stop: eventfd(0, EventfdFlags::CLOEXEC).map_err(Error::os("make an eventfd"))?,
+            state: Mutex::new(State {
+                links: mesh.links,
+                inbox: mesh.inbox,
+                observers: Vec::new(),
+            }),
+        });
+        let watched = Arc::clone(&shared);
+        let watcher = (job.processes > 1)
+            .then(|| {
+                std::thread::Builder::new()
+                    .name("rankwire-watch".into())
+                    .spawn(move || watched.watch())
+            })
+            .transpose()
+            .map_err(Error::os("start the watcher thread"))?;
+        let generation = Generation::current();
+        Ok(Self { settings, generation, job, shared, watcher, objects: Mutex::default() })
+    }
+
+    pub fn world_size(&self) -> usize {
+        self.shared.ranks[self.job.processes - 1].end
+    }
+
+    pub fn own_ranks(&self) -> Range<usize> {
+        self.shared.ranks[self.job.process].clone()
+    }
+
+    pub fn process_of(&self, world_rank: usize) -> usize {
+        self.shared.ranks.partition_point(|ranks| ranks.end <= world_rank)
+    }
+
+    pub fn observe(&self, observer: Weak<dyn Observer>) {
+        let mut state = self.shared.state.lock().unwrap();
+        state.observers.retain(|observer| observer.strong_count() > 0);
+        state.observers.push(observer);
+        self.shared.announce_ends(&state);
+    }
+
+    /// Sends a descriptor, without waiting. Each of `world_ranks` must [`take`](Self::take) it.
+    pub fn send(&self, label: Label, descriptor: BorrowedFd, world_ranks: &[usize]) -> Result<()> {
+        let mut takers = vec![0; self.job.processes];
+        world_ranks.iter().for_each(|&rank| takers[self.process_of(rank)] += 1);
+        let State { links, inbox, .. } = &mut *self.shared.state.lock().unwrap();
+        for (link, takers) in links.iter().zip(takers).filter(|(_, takers)| *takers > 0) {
+            if let Some(link) = link {
+                link.send(label, takers, descriptor)?;
+            } else {
+                let copy = descriptor.try_clone_to_owned().map_err(Error::os("share memory"))?;
+                inbox.put(label, takers, Some(copy));
+            }
+        }
+        Ok(())
+    }
+
+    /// The descriptor that world rank `label.owner` has sent, if it has.
+    pub fn take(&self, label: Label) -> Result<Option<Arc<OwnedFd>>> {
+        let State { links, inbox, .. } = &mut *self.shared.state.lock().unwrap();
+        if let Some(link) = &mut links[self.process_of(label.owner as usize)] {
+            link.drain(inbox);
+        }
+        inbox.take(label)
+    }
+
+    /// The object that this process's ranks share under `label`. The first to ask makes it.
+    pub fn object<T: Any + Send + Sync>(
+        &self,
+        label: Label,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        let mut objects = self.objects.lock().unwrap();
+        objects.retain(|_, object| object.strong_count() > 0);
+        if let Some(object) = objects.get(&label).and_then(Weak::upgrade) {
+            return Ok(object.downcast().expect("one label names one object"));
+        }
+        let object = Arc::new(make()?);
+        objects.insert(label, Arc::downgrade(&object) as _);
+        Ok(object)
+    }
+
+    /// Tells the launcher that this process is failing because of `world_rank`.
+    pub fn blame(&self, world_rank: usize) {
+        if !self.own_ranks().contains(&world_rank) {
+            supervisor::blame(&self.job, self.process_of(world_rank));
+        }
+    }
+}
+
+impl Shared {
+    /// Sleeps until a link closes. Arriving descriptors do not wake it: their takers fetch them.
+    fn watch(&self) {
+        loop {
+            let sockets: Vec<_> = {
+                let state = &mut *self.state.lock().unwrap();
+                state.links.iter_mut().flatten().for_each(|link| link.drain(&mut state.inbox));
+                self.announce_ends(state);
+                let open = state.links.iter().flatten().filter(|link| link.ended.is_none());
+                open.map(|link| Arc::clone(&link.socket)).collect()
+            };
+            let mut watched = vec![PollFd::new(&self.stop, PollFlags::IN)];
+            watched.extend(sockets.iter().map(|socket| PollFd::new(socket, PollFlags::RDHUP)));
+            if poll(&mut watched, None).is_ok() && !watched[0].revents().is_empty() {
+                return;
+            }
+        }
+    }
+
+    fn announce_ends(&self, state: &State) {
+        for (link, ranks) in state.links.iter().zip(&self.ranks) {
+            if let Some(how) = link.as_ref().and_then(|link| link.ended) {
+                for observer in state.observers.iter().filter_map(Weak::upgrade) {
+                    observer.ranks_ended(ranks.clone(), how);
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let Some(watcher) = self.watcher.take() else { return };
+        if self.generation.is_inherited() {
+            // The thread exists only in the parent.
+            std::mem::forget(watcher);
+        } else if rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes()).is_ok() {
+            let _ = watcher.join();
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Symmetric GPU memory. Each rank owns *extents* of physical memory and maps everyone's, end to
+//! end, into a range of addresses reserved ahead. Growing adds an extent, and copies nothing.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::cuda::{GRANULE, Gpu, Mapped, Physical, Reservation};
+use crate::membership::topology::{MAX_GPU_RANKS, Topology};
+use crate::sync::Seat;
+
+/// Each rank's memory starts with its table of the ranks' addresses.
+pub(crate) const TABLE_BYTES: usize = MAX_GPU_RANKS * size_of::<u64>();
+/// Addresses are reserved for this many times the size.
+const HEADROOM: usize = 16;
+
+/// The same stretch of every rank's memory, where this rank can reach it.
+struct Extent {
+    offset: usize,
+    bytes: usize,
+    by_rank: Vec<Option<Physical>>,
+}
+
+pub(crate) struct GpuMemory {
+    pub gpu: Gpu,
+    rank: usize,
+    /// Those of outgrown reservations stay, for the kernels that are still using them.
+    mappings: Vec<Mapped>,
+    extents: Vec<Extent>,
+    reservation: Option<Arc<Reservation>>,
+    /// How far apart the ranks' addresses are.
+    pub stride: usize,
+}
+
+impl GpuMemory {
+    /// Gives each rank at least `bytes` of zeros. Collective: it fails on all ranks or none.
+    pub fn new(seat: &mut Seat, gpu: Gpu, topology: &Topology, bytes: u128) -> Result<Self> {
+        let (mappings, extents) = (Vec::new(), Vec::new());
+        let mut memory =
+            Self { gpu, rank: seat.rank(), mappings, extents, reservation: None, stride: 0 };
+        memory.extend(seat, topology, bytes)?;
+        Ok(memory)
+    }
+
+    /// As `new`, keeping the contents. On failure, nothing has changed.
+    pub fn extend(&mut self, seat: &mut Seat, topology: &Topology, bytes: u128) -> Result<()> {
+        let offset = self.extents.last().map_or(0, |extent| extent.offset + extent.bytes);
+        let extra =
+            (bytes + TABLE_BYTES as u128).next_multiple_of(GRANULE as u128) - offset as u128;
+        if extra == 0 {
+            return seat.meet();
+        }
+        let (own, exported) = match Physical::create(self.gpu, extra) {
+            Ok((own, descriptor)) => (Some(own), Ok(Some(descriptor))),
+            Err(error) => (None, Err(error)),
+        };
+        let prepared = seat.pass(exported, 0..seat.size())?.and_then(|descriptors| {
+            let import = |(peer, descriptor): (usize, &Option<Arc<_>>)| {
+                let wanted = peer != self.rank && topology.addresses(self.rank, peer);
+                let descriptor = descriptor.as_ref().filter(|_| wanted);
+                descriptor
+                    .map(|descriptor| Physical::import(self.gpu, AsFd::as_fd(descriptor)))
+                    .transpose()
+            };
+            let mut by_rank =
+                descriptors.iter().enumerate().map(import).collect::<Result<Vec<_>>>()?;
+            by_rank[self.rank] = own;
+            self.prepare(Extent { offset, bytes: extra as usize, by_rank })
+        });
+        let mut added = seat.agree(prepared)?;
+        self.mappings.append(&mut added.mappings);
+        self.extents.append(&mut added.extents);
+        (self.reservation, self.stride) = (added.reservation, added.stride);
+        let table: Vec<u64> = (0..seat.size()).map(|rank| self.address(rank) as u64).collect();
+        // SAFETY: the table's place is mapped and long enough, and only this rank writes it.
+        unsafe { self.gpu.write_now(self.table() as u64, bytemuck::cast_slice(&table)) }
+            .map_err(|error| seat.fail(error))
+    }
+
+    /// Maps and zeroes a new extent. Gives just what is to be added.
+    fn prepare(&self, extent: Extent) -> Result<Self> {
+        let needed = extent.offset + extent.bytes;
+        let (reservation, stride, remapped) = match &self.reservation {
+            Some(reservation) if needed <= self.stride => {
+                (Arc::clone(reservation), self.stride, &[][..])
+            }
+            _ => {
+                let stride = (needed * HEADROOM)
+                    .min(self.gpu.memory_bytes())
+                    .max(needed)
+                    .next_multiple_of(GRANULE);
+                (
+                    Arc::new(Reservation::new(self.gpu, stride * extent.by_rank.len())?),
+                    stride,
+                    &self.extents[..],
+                )
+            }
+        };
+        let mut mappings = Vec::new();
+        for Extent { offset, bytes, by_rank } in remapped.iter().chain([&extent]) {
+            for (rank, physical) in by_rank.iter().enumerate() {
+                if let Some(physical) = physical {
+                    mappings.push(Mapped::new(
+                        &reservation,
+                        rank * stride + offset,
+                        *bytes,
+                        physical,
+                    )?);
+                }
+            }
+        }
+        let fresh = reservation.start() + (self.rank * stride + extent.offset) as u64;
+        // SAFETY: the range has just been mapped, and no other rank uses it before they agree.
+        unsafe { self.gpu.zero_now(fresh, extent.bytes)? };
+        let (gpu, rank) = (self.gpu, self.rank);
+        Ok(Self {
+            gpu,
+            rank,
+            mappings,
+            extents: vec![extent],
+            reservation: Some(reservation),
+            stride,
+        })
+    }
+
+    fn start(&self, rank: usize) -> usize {
+        self.reservation.as_ref().expect("there is an extent").start() as usize + rank * self.stride
+    }
+
+    /// Null if this rank's GPU cannot reach `rank`'s.
+    pub fn address(&self, rank: usize) -> *mut u8 {
+        match self.extents[0].by_rank[rank] {
+            Some(_) => (self.start(rank) + TABLE_BYTES) as *mut u8,
+            None => std::ptr::null_mut(),
+        }
+    }
+
+    pub fn table(&self) -> *const u8 {
+        self.start(self.rank) as *const u8
+    }
+}

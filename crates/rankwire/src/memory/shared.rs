@@ -1,0 +1,74 @@
+//! Host memory without a name: it lasts as long as a descriptor or a mapping of it does.
+
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::{Error, Result};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Zeros that take up no memory until they are touched.
+pub(crate) fn create(bytes: usize) -> Result<OwnedFd> {
+    fs::memfd_create("rankwire", MemfdFlags::CLOEXEC)
+        .and_then(|memory| fs::ftruncate(&memory, bytes as u64).map(|()| memory))
+        .map_err(Error::os("create shared memory"))
+}
+
+pub(crate) struct Mapping {
+    start: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: a mapping belongs to no thread, and gives out only a raw pointer.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn new(memory: BorrowedFd, bytes: usize) -> Result<Self> {
+        // SAFETY: the kernel picks a range that nothing else uses.
+        let start = unsafe {
+            mm::mmap(std::ptr::null_mut(), bytes, READ_WRITE, MapFlags::SHARED, memory, 0)
+        };
+        Ok(Self { start: start.map_err(Error::os("map shared memory"))?.cast(), bytes })
+    }
+
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// Takes these whole pages of `memory` now, on this thread's NUMA node, so that a shortage is
+    /// an error here and not a signal later.
+    pub fn populate(&self, memory: BorrowedFd, pages: Range<usize>) -> Result<()> {
+        assert!(pages.end <= self.bytes);
+        let (offset, flags) =
+            (pages.start as u64, MapFlags::SHARED | MapFlags::FIXED | MapFlags::POPULATE);
+        rustix::io::retry_on_intr(|| {
+            fs::fallocate(memory, FallocateFlags::empty(), offset, pages.len() as u64)
+        })
+        // SAFETY: this maps the same pages over themselves, within this mapping.
+        .and_then(|()| unsafe {
+            mm::mmap(
+                self.start.add(pages.start).cast(),
+                pages.len(),
+                READ_WRITE,
+                flags,
+                memory,
+                offset,
+            )
+        })
+        .map(drop)
+        .map_err(|error| Error::os("fill shared memory")(format!("{} bytes: {error}", pages.len())))
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping's, and its users hold on to it.
+        let _ = unsafe { mm::munmap(self.start.cast(), self.bytes) };
+    }
+}

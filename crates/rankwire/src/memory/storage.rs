@@ -1,0 +1,212 @@
+//! A buffer without its element type, and whether its contents can be trusted.
+
+use std::ptr::{null, null_mut};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::Ledger;
+use super::gpu::GpuMemory;
+use super::host::HostMemory;
+use crate::cuda::{LastUse, Mark, Queue};
+use crate::membership::Generation;
+use crate::sync::{Board, Seat, Token};
+use crate::{Error, Memory, Result};
+
+pub(crate) enum Backing {
+    Host(HostMemory),
+    Gpu(GpuMemory),
+    /// The rank is outside the group. Its leader has the memory once it has made `after_calls` calls.
+    Guest {
+        after_calls: u64,
+    },
+}
+
+/// Where a buffer is, as one process sees it.
+#[derive(Clone)]
+pub(crate) struct Addresses {
+    pub own: *mut u8,
+    pub peers: Vec<*mut u8>,
+    pub gpu_table: *const u8,
+    /// In elements.
+    pub capacity: usize,
+}
+
+// SAFETY: the addresses are the same on every thread, and `Buffer` guards the memory behind them.
+unsafe impl Send for Addresses {}
+// SAFETY: as above.
+unsafe impl Sync for Addresses {}
+
+/// Which buffer this is, and whose.
+pub(crate) struct Identity {
+    /// The token of the one `Group` value that allocated it.
+    pub group: Token,
+    /// Counts the group's allocating calls.
+    pub number: u64,
+    pub rank: usize,
+    pub ranks: usize,
+    pub ledger: Option<Arc<Ledger>>,
+}
+
+pub struct Storage {
+    pub(crate) identity: Identity,
+    pub(crate) memory: Memory,
+    backing: Backing,
+    addresses: OnceLock<Addresses>,
+    generation: Generation,
+    spoiled: OnceLock<Error>,
+    on_gpu: Mutex<GpuUse>,
+}
+
+#[derive(Default)]
+struct GpuUse {
+    last: LastUse,
+    /// The board, rank and round of the last collective that was queued to write it.
+    writer: Option<(Arc<Board>, usize, u64)>,
+}
+
+impl Storage {
+    pub(crate) fn new(
+        identity: Identity,
+        memory: Memory,
+        backing: Backing,
+        capacity: usize,
+    ) -> Self {
+        let (addresses, spoiled, on_gpu) = Default::default();
+        let mut storage = Self {
+            identity,
+            memory,
+            backing,
+            addresses,
+            generation: Generation::current(),
+            spoiled,
+            on_gpu,
+        };
+        storage.moved(capacity);
+        storage
+    }
+
+    #[inline]
+    pub(crate) fn backing(&self) -> &Backing {
+        &self.backing
+    }
+
+    /// Call [`moved`](Self::moved) after changing it.
+    pub(crate) fn backing_mut(&mut self) -> &mut Backing {
+        &mut self.backing
+    }
+
+    /// Brings the addresses up to date.
+    pub(crate) fn moved(&mut self, capacity: usize) {
+        let Identity { number, rank, ranks, ledger, .. } = &self.identity;
+        self.addresses = OnceLock::new();
+        let (peers, gpu_table): (Vec<_>, _) = match &self.backing {
+            Backing::Host(memory) => {
+                ((0..*ranks).map(|rank| memory.address(rank)).collect(), null())
+            }
+            Backing::Gpu(memory) => {
+                ((0..*ranks).map(|rank| memory.address(rank)).collect(), memory.table())
+            }
+            Backing::Guest { .. } => return,
+        };
+        let addresses = self.addresses.get_or_init(|| Addresses {
+            own: peers[*rank],
+            peers,
+            gpu_table,
+            capacity,
+        });
+        if let Some(ledger) = ledger {
+            ledger.record(*number, addresses.clone());
+        }
+    }
+
+    /// On a guest, waits for the leader.
+    #[inline]
+    pub(crate) fn addresses(&self) -> &Addresses {
+        self.addresses.get_or_init(|| {
+            let Identity { number, ranks, ledger, .. } = &self.identity;
+            let leaders = match (&self.backing, ledger) {
+                (&Backing::Guest { after_calls }, Some(ledger)) => {
+                    ledger.look_up(*number, after_calls)
+                }
+                _ => None,
+            };
+            leaders.unwrap_or(Addresses {
+                own: null_mut(),
+                peers: vec![null_mut(); *ranks],
+                gpu_table: null(),
+                capacity: 0,
+            })
+        })
+    }
+
+    /// The start of this rank's own elements, of which a guest has none.
+    #[inline]
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.addresses.get().map_or(std::ptr::dangling_mut(), |addresses| addresses.own)
+    }
+
+    /// Fails unless this process can use the contents.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.spoiled.get() {
+            _ if self.generation.is_inherited() => Err(Error::Forked),
+            Some(cause) => Err(Error::Spoiled(Box::new(cause.clone()))),
+            None => Ok(()),
+        }
+    }
+
+    /// Records that peers may go on writing it, or have written garbage.
+    pub(crate) fn spoil(&self, cause: Error) {
+        let _ = self.spoiled.set(cause);
+    }
+
+    /// Orders `queue` after the last use on any other stream.
+    pub(crate) fn use_on(&self, queue: &Arc<Queue>) -> Result<()> {
+        self.on_gpu.lock().unwrap().last.move_to(queue)
+    }
+
+    /// See [`LastUse::ends_at`].
+    pub(crate) fn last_used_before(&self, mark: &Mark) {
+        self.on_gpu.lock().unwrap().last.ends_at(mark);
+    }
+
+    /// On a guest, forgets the addresses: the leader may move the memory in its call number `calls`.
+    pub(crate) fn follow_leader(&mut self, calls: u64) {
+        if let Backing::Guest { after_calls } = &mut self.backing {
+            *after_calls = calls;
+            self.addresses = OnceLock::new();
+        }
+    }
+
+    /// Notes that the seat's next round may queue a GPU operation that writes this.
+    pub(crate) fn expect_write(&self, seat: &Seat) {
+        self.on_gpu.lock().unwrap().writer =
+            Some((Arc::clone(seat.board()), seat.rank(), seat.round() + 1));
+    }
+
+    /// Once its stream has drained: fails if a fault may have cut short what was writing it.
+    pub(crate) fn check_written(&self) -> Result<()> {
+        if let Some((board, rank, round)) = self.on_gpu.lock().unwrap().writer.take()
+            && board.gpu_finished(rank) < round
+            && let Some(fault) = board.fault()
+        {
+            self.spoil(fault);
+        }
+        self.check()
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        let backing = std::mem::replace(&mut self.backing, Backing::Guest { after_calls: 0 });
+        if let (Some(ledger), Backing::Host(_) | Backing::Gpu(_)) =
+            (&self.identity.ledger, &backing)
+            && !self.generation.is_inherited()
+        {
+            ledger.erase(self.identity.number);
+        }
+        if let Backing::Gpu(memory) = backing {
+            let GpuUse { last, .. } = std::mem::take(self.on_gpu.get_mut().unwrap());
+            last.then(self.generation, move |_| drop(memory));
+        }
+    }
+}

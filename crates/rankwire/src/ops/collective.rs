@@ -1,0 +1,191 @@
+//! The collectives. Each is defined once, as a value that can be run now, later or in a batch.
+
+use bytemuck::Pod;
+
+use crate::call::Operation;
+use crate::data::Region;
+use crate::element::Element;
+use crate::host::Reducer;
+use crate::{Data, DataMut, Group, Reduce, Result, Stream};
+
+/// A collective and its arguments, for [`Group::batch`], [`Group::start`] and [`Group::plan`].
+///
+/// [`Group`] has a method of the same name that runs each at once. Arguments that a rank has no use
+/// for, such as the output of a `gather` away from the root, are ignored and may be empty.
+pub struct Collective<'a> {
+    pub(super) operation: Operation,
+    pub(super) element: Element,
+    pub(super) input: Region<'a>,
+    pub(super) output: Region<'a>,
+    pub(super) reducer: Option<Reducer<'a>>,
+    pub(super) root: Option<Root>,
+    pub(super) send_counts: Option<&'a [usize]>,
+    pub(super) receive_counts: Option<&'a [usize]>,
+}
+
+/// Which rank a broadcast comes from. A `usize` converts into this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Root {
+    /// This rank of the group.
+    Rank(usize),
+    /// The one rank that passes `true`. Finding it costs one more round.
+    Me(bool),
+}
+
+impl From<usize> for Root {
+    #[inline]
+    fn from(rank: usize) -> Self {
+        Self::Rank(rank)
+    }
+}
+
+impl<'a> Collective<'a> {
+    #[inline(always)]
+    pub(super) fn new<T: 'static>(
+        operation: Operation,
+        input: Region<'a>,
+        output: Region<'a>,
+    ) -> Self {
+        let element = Element::of::<T>();
+        Self {
+            operation,
+            element,
+            input,
+            output,
+            reducer: None,
+            root: None,
+            send_counts: None,
+            receive_counts: None,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn in_place<T: 'static>(operation: Operation, data: Region<'a>) -> Self {
+        Self::new::<T>(operation, data, data)
+    }
+
+    #[inline(always)]
+    pub(super) fn reducing<T>(self, reduction: impl Reduce<'a, T>) -> Self {
+        Self { reducer: Some(reduction.erase()), ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn rooted(self, root: impl Into<Root>) -> Self {
+        Self { root: Some(root.into()), ..self }
+    }
+
+    pub(super) fn counted(
+        self,
+        send_counts: Option<&'a [usize]>,
+        receive_counts: Option<&'a [usize]>,
+    ) -> Self {
+        Self { send_counts, receive_counts, ..self }
+    }
+}
+
+macro_rules! input {
+    () => { &'a (impl Data<Item = T> + ?Sized) };
+}
+
+macro_rules! output {
+    () => { &'a mut (impl DataMut<Item = T> + ?Sized) };
+}
+
+macro_rules! collectives {
+    ($($(#[$doc:meta])+ fn $name:ident($($argument:ident: $type:ty),+) $body:block)+) => {
+        impl<'a> Collective<'a> {$(
+            $(#[$doc])+
+            #[inline(always)]
+            pub fn $name<T: Pod>($($argument: $type),+) -> Self $body
+        )+}
+
+        impl Group {$(
+            $(#[$doc])+
+            pub fn $name<'a, T: Pod>(&mut self, $($argument: $type,)+ stream: &Stream) -> Result<()> {
+                self.run(Collective::$name($($argument),+), stream)
+            }
+        )+}
+    };
+}
+
+collectives! {
+    /// Copies the root's `data` to every other rank's.
+    fn broadcast(data: output!(), root: impl Into<Root>) {
+        Self::in_place::<T>(Operation::Broadcast, data.region_mut()).rooted(root)
+    }
+
+    /// Replaces each element of `data` by its reduction over all ranks.
+    fn all_reduce(data: output!(), reduction: impl Reduce<'a, T>) {
+        Self::in_place::<T>(Operation::AllReduce, data.region_mut()).reducing(reduction)
+    }
+
+    /// As `all_reduce`, from `input` to an `output` of the same length.
+    fn all_reduce_into(input: input!(), output: output!(), reduction: impl Reduce<'a, T>) {
+        Self::new::<T>(Operation::AllReduce, input.region(), output.region_mut()).reducing(reduction)
+    }
+
+    /// As `all_reduce`, but only the root's `data` changes.
+    fn reduce(data: output!(), reduction: impl Reduce<'a, T>, root: usize) {
+        Self::in_place::<T>(Operation::Reduce, data.region_mut()).reducing(reduction).rooted(root)
+    }
+
+    /// As `all_reduce_into`, but only the root's `output` is written.
+    fn reduce_into(input: input!(), output: output!(), reduction: impl Reduce<'a, T>, root: usize) {
+        Self::new::<T>(Operation::Reduce, input.region(), output.region_mut()).reducing(reduction).rooted(root)
+    }
+
+    /// Reduces `input`, which holds an output-sized block for each rank, and gives rank `r` block `r`.
+    fn reduce_scatter(input: input!(), output: output!(), reduction: impl Reduce<'a, T>) {
+        Self::new::<T>(Operation::ReduceScatter, input.region(), output.region_mut()).reducing(reduction)
+    }
+
+    /// Gives rank `r` the reduction of the inputs of ranks `0..=r`.
+    fn scan(input: input!(), output: output!(), reduction: impl Reduce<'a, T>) {
+        Self::new::<T>(Operation::Scan, input.region(), output.region_mut()).reducing(reduction)
+    }
+
+    /// Gives rank `r` the reduction of the inputs of ranks `0..r`. Rank 0's output is unchanged.
+    fn exclusive_scan(input: input!(), output: output!(), reduction: impl Reduce<'a, T>) {
+        Self::new::<T>(Operation::ExclusiveScan, input.region(), output.region_mut()).reducing(reduction)
+    }
+
+    /// Lays all ranks' inputs end to end in every `output`.
+    fn all_gather(input: input!(), output: output!()) {
+        Self::new::<T>(Operation::AllGather, input.region(), output.region_mut())
+    }
+
+    /// Lays all ranks' inputs end to end in the root's `output`.
+    fn gather(input: input!(), output: output!(), root: usize) {
+        Self::new::<T>(Operation::Gather, input.region(), output.region_mut()).rooted(root)
+    }
+
+    /// Gives rank `r` the `r`th output-sized block of the root's `input`.
+    fn scatter(input: input!(), output: output!(), root: usize) {
+        Self::new::<T>(Operation::Scatter, input.region(), output.region_mut()).rooted(root)
+    }
+
+    /// Block `b` of rank `a`'s `input` becomes block `a` of rank `b`'s `output`.
+    fn all_to_all(input: input!(), output: output!()) {
+        Self::new::<T>(Operation::AllToAll, input.region(), output.region_mut())
+    }
+
+    /// As `all_gather`, where rank `r`'s input has `counts[r]` elements. `output` may be longer.
+    fn all_gather_varying(input: input!(), output: output!(), counts: &'a [usize]) {
+        Self::new::<T>(Operation::AllGatherVarying, input.region(), output.region_mut()).counted(None, Some(counts))
+    }
+
+    /// As `gather`, where rank `r`'s input has `counts[r]` elements. `output` may be longer.
+    fn gather_varying(input: input!(), output: output!(), counts: &'a [usize], root: usize) {
+        Self::new::<T>(Operation::GatherVarying, input.region(), output.region_mut()).counted(None, Some(counts)).rooted(root)
+    }
+
+    /// As `scatter`, where rank `r`'s output has `counts[r]` elements. `input` may be longer.
+    fn scatter_varying(input: input!(), counts: &'a [usize], output: output!(), root: usize) {
+        Self::new::<T>(Operation::ScatterVarying, input.region(), output.region_mut()).counted(Some(counts), None).rooted(root)
+    }
+
+    /// As `all_to_all`, with blocks of these lengths, end to end. `input` and `output` may be longer.
+    fn all_to_all_varying(input: input!(), send_counts: &'a [usize], output: output!(), receive_counts: &'a [usize]) {
+        Self::new::<T>(Operation::AllToAllVarying, input.region(), output.region_mut()).counted(Some(send_counts), Some(receive_counts))
+    }
+}

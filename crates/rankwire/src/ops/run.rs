@@ -1,0 +1,146 @@
+//! Running collectives at once: singly, in batches, and the barrier.
+
+use super::{Collective, Root};
+use crate::call::{Call, Operation};
+use crate::data::Region;
+use crate::member::Member;
+use crate::membership::Patience;
+use crate::sync::STAGE_BYTES;
+use crate::task::{Operands, Task};
+use crate::{Error, Group, MAX_BATCH, Memory, Result, Stream};
+
+impl Group {
+    /// Runs one collective.
+    #[inline(always)]
+    pub fn run(&mut self, collective: Collective, stream: &Stream) -> Result<()> {
+        self.member()?.map_or(
+            Ok(()),
+            #[inline(always)]
+            |member| member.run(collective, stream),
+        )
+    }
+
+    /// Runs up to [`MAX_BATCH`] independent collectives together. Small ones take a single round on
+    /// the host, and a single launch on the GPU.
+    ///
+    /// They must be on one kind of memory, with equal counts and with roots given by rank.
+    pub fn batch(&mut self, collectives: &mut [Collective], stream: &Stream) -> Result<()> {
+        let Some(member) = self.member()? else { return Ok(()) };
+        let (rank, ranks) = (member.seat.rank(), member.seat.size());
+        member.seat.enter_batch(
+            Operation::Batch,
+            collectives.iter().map(|collective| collective.call(ranks)),
+        )?;
+        let Some(first) = collectives.first() else { return member.seat.meet() };
+        let tasks =
+            batch_tasks(collectives, rank, ranks).map_err(|error| member.seat.refuse(error))?;
+        member.execute(&tasks, first.memory(), stream)
+    }
+
+    /// With no GPU stream, returns once all ranks have called it. With one, holds back the stream's
+    /// later work until all ranks' streams have done their earlier work.
+    ///
+    /// What a rank wrote before the barrier can be read by all after it.
+    #[inline]
+    pub fn barrier(&mut self, stream: &Stream) -> Result<()> {
+        let Some(member) = self.member()? else { return Ok(()) };
+        if stream.gpu().is_some() {
+            return member.barrier_on(stream);
+        }
+        member.seat.enter(Call::new(Operation::Barrier))?;
+        member.seat.meet()
+    }
+}
+
+impl Member {
+    #[inline(always)]
+    pub(super) fn run(&mut self, mut collective: Collective, stream: &Stream) -> Result<()> {
+        if let Some(Root::Me(claim)) = collective.root {
+            collective.root = Some(Root::Rank(self.find_root(claim)?));
+        }
+        if collective.varies() {
+            return self.run_varying(&collective, stream);
+        }
+        let (rank, ranks) = (self.seat.rank(), self.seat.size());
+        self.seat.enter(collective.call(ranks))?;
+        match collective.task(rank, ranks) {
+            Ok(task) => self.execute(&[task], collective.memory(), stream),
+            Err(error) => Err(self.seat.refuse(error)),
+        }
+    }
+
+    fn barrier_on(&mut self, stream: &Stream) -> Result<()> {
+        self.seat.enter(Call::new(Operation::Barrier).memory(Memory::Gpu))?;
+        let nothing = Collective::in_place::<u8>(Operation::Barrier, Region::EMPTY);
+        self.execute(&[nothing.task_of(nothing.pattern(self.seat.size()))], Memory::Gpu, stream)
+    }
+
+    pub(super) fn find_root(&mut self, claim: bool) -> Result<usize> {
+        self.seat.enter(Call::new(Operation::FindRoot))?;
+        let mut claimants = self
+            .seat
+            .gather(Ok(u8::from(claim)))?
+            .enumerate()
+            .filter(|(_, claim)| *claim != 0)
+            .map(|(rank, _)| rank);
+        let claimants = match (claimants.next(), claimants.next()) {
+            (Some(root), None) => return Ok(root),
+            (None, _) => return Err(Error::invalid("root", "is claimed by no rank")),
+            (Some(first), Some(second)) => {
+                [first, second].into_iter().chain(claimants).collect::<Vec<_>>()
+            }
+        };
+        let claimants =
+            Patience::name_ranks(claimants.into_iter().map(|rank| self.seat.board().members[rank]));
+        Err(Error::invalid("root", format_args!("is claimed by {claimants}")))
+    }
+}
+
+fn batch_tasks<'a>(
+    collectives: &'a [Collective],
+    rank: usize,
+    ranks: usize,
+) -> Result<Vec<Task<'a>>> {
+    let refuse = |problem: String| Err(Error::invalid("collectives", problem));
+    if collectives.len() > MAX_BATCH {
+        return refuse(format!("has {} calls, and the limit is {MAX_BATCH}", collectives.len()));
+    }
+    let mut tasks = Vec::with_capacity(collectives.len());
+    for (index, collective) in collectives.iter().enumerate() {
+        if collective.varies() || matches!(collective.root, Some(Root::Me(_))) {
+            return refuse(format!(
+                "has varying counts or a claimed root at {index}, which need a round of their own"
+            ));
+        }
+        if collective.memory() != collectives[0].memory() {
+            return refuse(format!("mixes host and GPU memory, at 0 and {index}"));
+        }
+        let conflicts = |other: &Collective| {
+            collective.memory() == Memory::Gpu
+                && (writes_into(other, collective) || writes_into(collective, other))
+        };
+        if let Some(other) = collectives[..index].iter().position(conflicts) {
+            return refuse(format!("has calls that overlap in memory, at {other} and {index}"));
+        }
+        tasks.push(collective.task(rank, ranks)?);
+    }
+    check_room(&tasks).map(|()| tasks)
+}
+
+fn writes_into(writer: &Collective, other: &Collective) -> bool {
+    [other.input, other.output]
+        .iter()
+        .any(|region| writer.output.overlaps(writer.element, region, other.element))
+}
+
+/// Tasks that run together share a stage, and each needs room for an element of every block.
+fn check_room(tasks: &[Task]) -> Result<()> {
+    let share = Operands::stage_share(tasks, STAGE_BYTES);
+    if tasks.iter().any(|task| task.grain() * task.plan.input_blocks() > share) {
+        return Err(Error::invalid(
+            "collectives",
+            "has too many calls for a group of this size: split the batch",
+        ));
+    }
+    Ok(())
+}

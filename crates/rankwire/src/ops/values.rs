@@ -1,0 +1,109 @@
+//! Collectives on serde values, which travel in postcard's format.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Collective, Root};
+use crate::call::{Call, Operation};
+use crate::data::{Region, Sealed};
+use crate::element::Element;
+use crate::{Error, Group, Result};
+
+impl Group {
+    /// Every rank's `value`, in rank order. Empty outside the group.
+    pub fn all_gather_value<V: Serialize + DeserializeOwned + 'static>(
+        &mut self,
+        value: &V,
+    ) -> Result<Vec<V>> {
+        self.exchange_values(Operation::AllGatherValue, None, "value", std::slice::from_ref(value))
+    }
+
+    /// Sends `values[r]` to rank `r`, and returns what each rank sent here. Empty outside the group.
+    pub fn all_to_all_values<V: Serialize + DeserializeOwned + 'static>(
+        &mut self,
+        values: &[V],
+    ) -> Result<Vec<V>> {
+        self.exchange_values(Operation::AllToAllValues, None, "values", values)
+    }
+
+    /// Replaces every other rank's `value` by the root's.
+    pub fn broadcast_value<V: Serialize + DeserializeOwned + 'static>(
+        &mut self,
+        value: &mut V,
+        root: impl Into<Root>,
+    ) -> Result<()> {
+        let root = match (root.into(), self.member()?) {
+            (_, None) => return Ok(()),
+            (Root::Rank(root), _) => root,
+            (Root::Me(claim), Some(member)) => member.find_root(claim)?,
+        };
+        let sent = if root == self.rank() { std::slice::from_ref(value) } else { &[] };
+        if let Some(received) =
+            self.exchange_values(Operation::BroadcastValue, Some(root), "value", sent)?.pop()
+        {
+            *value = received;
+        }
+        Ok(())
+    }
+
+    fn exchange_values<V: Serialize + DeserializeOwned + 'static>(
+        &mut self,
+        operation: Operation,
+        root: Option<usize>,
+        argument: &'static str,
+        values: &[V],
+    ) -> Result<Vec<V>> {
+        let Some(member) = self.member()? else { return Ok(Vec::new()) };
+        let (rank, ranks) = (member.seat.rank(), member.seat.size());
+        let addressed = operation == Operation::AllToAllValues;
+        let encoded = match values.len() {
+            len if addressed && len != ranks => Err(Error::invalid(
+                argument,
+                format_args!("has {len} entries, but the group has {ranks} ranks"),
+            )),
+            _ => encode(values).map_err(|error| {
+                Error::invalid(argument, format_args!("cannot be serialised: {error}"))
+            }),
+        };
+        let collective = encoded.as_ref().map_err(Error::clone).map(|(bytes, counts)| {
+            let collective = Collective::new::<u8>(operation, bytes.region(), Region::EMPTY);
+            Collective {
+                root: root.map(Root::Rank),
+                ..collective.counted(addressed.then_some(counts), None)
+            }
+        });
+        let call = Call::new(operation).of(Element::of::<V>());
+        let (bytes, counts) =
+            member.exchange_bytes(root.map_or(call, |root| call.root(root)), collective)?;
+
+        let mut rest = &bytes[..];
+        let senders =
+            (0..ranks).filter(|&sender| root.is_none_or(|root| sender == root && rank != root));
+        let decode = |sender: usize| {
+            let problem = match postcard::take_from_bytes(
+                rest.split_off(..counts[sender]).expect("the counts add up"),
+            ) {
+                Ok((value, [])) => return Ok(value),
+                Ok(_) => "bytes are left over".into(),
+                Err(error) => error.to_string(),
+            };
+            let sender = member.seat.board().members[sender];
+            Err(Error::invalid(
+                argument,
+                format_args!("from rank {sender} cannot be deserialised: {problem}"),
+            ))
+        };
+        senders.map(decode).collect()
+    }
+}
+
+/// The values end to end, and the length of each.
+fn encode<V: Serialize>(values: &[V]) -> postcard::Result<(Vec<u8>, Vec<usize>)> {
+    let (mut bytes, mut counts) = (Vec::new(), Vec::with_capacity(values.len()));
+    for value in values {
+        let before = bytes.len();
+        bytes = postcard::to_extend(value, bytes)?;
+        counts.push(bytes.len() - before);
+    }
+    Ok((bytes, counts))
+}

@@ -1,0 +1,281 @@
+//! Collectives whose blocks differ in length.
+//!
+//! A first round carries each rank's counts, so that all can check every pair and build the same
+//! table. Small host inputs ride along, and then that round is the only one.
+
+use bytemuck::Pod;
+
+use super::Collective;
+use super::allocate::foreign_buffer;
+use crate::call::{Call, Operation};
+use crate::data::{Region, Sealed};
+use crate::host::SMALL_BYTES;
+use crate::member::Member;
+use crate::plan::{Blocks, Plan};
+use crate::{Buffer, Data, DataMut, Error, Group, Memory, Result, Stream};
+
+/// In place of an expected count: the receiver learns it from the call.
+const ANY: usize = usize::MAX;
+
+/// An output that [`Group::migrate`] can resize: a `Vec` or a [`Buffer`].
+pub trait Growable: DataMut {
+    #[doc(hidden)]
+    fn growing(&mut self) -> Growing<'_, Self::Item>;
+}
+
+pub enum Growing<'a, T> {
+    Vec(&'a mut Vec<T>),
+    Buffer(&'a mut Buffer<T>),
+}
+
+impl<T: Pod> Growable for Vec<T> {
+    fn growing(&mut self) -> Growing<'_, T> {
+        Growing::Vec(self)
+    }
+}
+
+impl<T: Pod> Growable for Buffer<T> {
+    fn growing(&mut self) -> Growing<'_, T> {
+        Growing::Buffer(self)
+    }
+}
+
+impl Group {
+    /// An [`all_to_all_varying`](Self::all_to_all_varying) in which receivers learn the counts from
+    /// the call, as when particles move between domains. Returns the count from each rank.
+    ///
+    /// `output` is resized to what arrives. If it is a buffer, it must be the same one on all ranks,
+    /// and grows by half as much again as is needed.
+    pub fn migrate<T: Pod>(
+        &mut self,
+        input: &(impl Data<Item = T> + ?Sized),
+        send_counts: &[usize],
+        output: &mut impl Growable<Item = T>,
+        stream: &Stream,
+    ) -> Result<Vec<usize>> {
+        self.counted(|group| {
+            let (token, calls) = (group.token, group.allocations);
+            if let Some(member) = group.member()? {
+                return member.migrate(input.region(), send_counts, output, stream);
+            }
+            if let Growing::Buffer(buffer) = output.growing()
+                && buffer.storage.identity.group == token
+            {
+                buffer.storage.follow_leader(calls);
+            }
+            Ok(Vec::new())
+        })
+    }
+}
+
+/// The round in whose payloads all inputs lie, if they do.
+type Carried = Option<u64>;
+
+impl Member {
+    pub(super) fn run_varying(&mut self, collective: &Collective, stream: &Stream) -> Result<()> {
+        self.seat.enter(collective.uncounted_call())?;
+        let carried = self.announce(collective, false, stream)?;
+        self.complete(collective, carried, stream)
+    }
+
+    fn migrate<T: Pod>(
+        &mut self,
+        input: Region,
+        send_counts: &[usize],
+        output: &mut impl Growable<Item = T>,
+        stream: &Stream,
+    ) -> Result<Vec<usize>> {
+        const { assert!(size_of::<T>() > 0, "counts are learnt from lengths in bytes") };
+        // Not empty, so that its kind of memory is checked.
+        let future_output = Region { len: 1, ..output.region() };
+        let collective = Collective::new::<T>(Operation::Migrate, input, future_output)
+            .counted(Some(send_counts), None);
+        let buffer = future_output.storage().map(|storage| &storage.identity);
+        let call = collective.uncounted_call();
+        let call = buffer.map_or(call, |buffer| call.buffer(buffer.number));
+        self.seat.enter(call)?;
+        if buffer.is_some_and(|buffer| buffer.group != self.seat.token) {
+            return Err(self.seat.refuse(foreign_buffer("output")));
+        }
+        let carried = self.announce(&collective, true, stream)?;
+        let counts: Vec<_> =
+            self.arriving(self.seat.rank()).map(|bytes| bytes / size_of::<T>()).collect();
+        let len = counts.iter().sum();
+        match output.growing() {
+            Growing::Vec(vector) => vector.resize(len, T::zeroed()),
+            Growing::Buffer(buffer) => {
+                if (0..self.seat.size())
+                    .any(|to| self.arriving(to).sum::<usize>() > buffer.capacity() * size_of::<T>())
+                {
+                    self.grow(buffer, Operation::Grow, len, 1.5)?;
+                    self.seat.enter(call)?;
+                }
+                buffer.len = len;
+            }
+        }
+        self.complete(
+            &Collective::new::<T>(Operation::Migrate, input, output.region_mut()),
+            carried,
+            stream,
+        )?;
+        Ok(counts)
+    }
+
+    /// Moves bytes whose counts receivers learn from the call, which is compared as `call`.
+    /// Returns them with the count from each rank.
+    pub(super) fn exchange_bytes(
+        &mut self,
+        call: Call,
+        collective: Result<Collective>,
+    ) -> Result<(Vec<u8>, Vec<usize>)> {
+        self.seat.enter(call)?;
+        let collective = collective.map_err(|error| self.seat.refuse(error))?;
+        let carried = self.announce(&collective, true, Stream::NONE)?;
+        let counts: Vec<_> = self.arriving(self.seat.rank()).collect();
+        let mut bytes = vec![0; counts.iter().sum()];
+        self.complete(
+            &Collective { output: bytes.region_mut(), ..collective },
+            carried,
+            Stream::NONE,
+        )?;
+        Ok((bytes, counts))
+    }
+
+    /// The bytes that each rank sends to `to`.
+    fn arriving(&self, to: usize) -> impl Iterator<Item = usize> {
+        self.table.iter().copied().skip(to).step_by(self.seat.size())
+    }
+
+    /// The counts of `rank` in `round`: to each rank, from each rank, and then whether its input follows.
+    fn counts(&self, rank: usize, round: u64) -> *mut usize {
+        self.seat.payload(rank, round, SMALL_BYTES).cast()
+    }
+
+    /// The first round, which fills the table.
+    fn announce(
+        &mut self,
+        collective: &Collective,
+        learns: bool,
+        stream: &Stream,
+    ) -> Result<Carried> {
+        let (rank, ranks, round) = (self.seat.rank(), self.seat.size(), self.seat.round() + 1);
+        let (pattern, size) = (collective.pattern(ranks), collective.element.size);
+        let on_host = collective.memory() == Memory::Host;
+        let checked = collective
+            .check(rank, &pattern)
+            .and_then(|()| check_counts(collective, &pattern, rank));
+        let sent =
+            checked.and_then(|sent| if on_host { stream.wait().map(|()| sent) } else { Ok(sent) });
+        let bytes = sent.map_err(|error| self.seat.refuse(error))? * size;
+
+        let linked = |from, to| pattern.sends(from) && pattern.receives(to);
+        let sends = |to| {
+            if linked(rank, to) {
+                collective.send_counts.map_or(collective.input.len, |counts| counts[to])
+            } else {
+                0
+            }
+        };
+        let expects = |from| match collective.receive_counts {
+            _ if learns => ANY,
+            _ if !linked(from, rank) => 0,
+            counts => counts.map_or(collective.output.len, |counts| counts[from]),
+        };
+        let carries = on_host && bytes <= SMALL_BYTES;
+        let words =
+            (0..ranks).map(sends).chain((0..ranks).map(expects)).chain([usize::from(carries)]);
+        let own = self.counts(rank, round);
+        // SAFETY: by the board's rule 3 this rank owns its next stage, which holds this much for
+        // the largest group. The input has been checked to hold `bytes`.
+        unsafe {
+            words.enumerate().for_each(|(index, word)| own.add(index).write(word));
+            if carries {
+                own.add(2 * ranks + 1)
+                    .cast::<u8>()
+                    .copy_from_nonoverlapping(collective.input.start, bytes);
+            }
+        }
+        self.seat.meet()?;
+
+        let mut table = std::mem::take(&mut self.table);
+        // SAFETY: every rank posted these words, which stay as they are by the board's rule 3.
+        let word = |rank, index| unsafe { self.counts(rank, round).add(index).read() };
+        table.clear();
+        for from in 0..ranks {
+            for to in 0..ranks {
+                let (sent, expected) = (word(from, to), word(to, ranks + from));
+                if sent != expected && expected != ANY {
+                    let (call, members) = (self.seat.call(), &self.seat.board().members);
+                    let calls = [
+                        format!("{call} sending {sent} to rank {}", members[to]),
+                        format!("{call} expecting {expected} from rank {}", members[from]),
+                    ];
+                    return Err(self.seat.mismatch([from, to], calls));
+                }
+                table.push(sent * size);
+            }
+        }
+        let carried = (0..ranks).all(|rank| word(rank, 2 * ranks) != 0);
+        self.table = table;
+        Ok(carried.then_some(round))
+    }
+
+    /// Moves the data, into an output that is long enough for the table.
+    fn complete(
+        &mut self,
+        collective: &Collective,
+        carried: Carried,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (ranks, table) = (self.seat.size(), std::mem::take(&mut self.table));
+        let task = collective.task_of(collective.pattern(ranks).with(Blocks::Table(&table)));
+        let outcome = match carried.filter(|&round| round == self.seat.round()) {
+            // SAFETY: each sender's input follows its counts, and no round has passed since.
+            Some(round) => unsafe {
+                let counts = (2 * ranks + 1) * size_of::<usize>();
+                self.host.deliver(&mut self.seat, &task, |seat, sender| {
+                    seat.payload(sender, round, SMALL_BYTES).wrapping_add(counts)
+                })
+            },
+            None => self.execute(&[task], collective.memory(), stream),
+        };
+        self.table = table;
+        outcome
+    }
+}
+
+/// Checks that the counts fit this rank's input and output. Returns how many elements it sends.
+fn check_counts(collective: &Collective, pattern: &Plan, rank: usize) -> Result<usize> {
+    let both = collective.send_counts.is_some() && collective.receive_counts.is_some()
+        || collective.operation == Operation::Migrate;
+    let total = |name, counts: Option<&[usize]>, holder, len: usize| {
+        let (name, Some(counts)) = (if both { name } else { "counts" }, counts) else {
+            return Ok(len);
+        };
+        if counts.len() != pattern.ranks {
+            return Err(Error::invalid(
+                name,
+                format_args!(
+                    "has {} entries, but the group has {} ranks",
+                    counts.len(),
+                    pattern.ranks
+                ),
+            ));
+        }
+        match counts.iter().map(|&count| count as u128).sum::<u128>() {
+            total if total <= len as u128 => Ok(total as usize),
+            total => Err(Error::invalid(
+                name,
+                format_args!("adds up to {total}, but `{holder}` has {len} elements"),
+            )),
+        }
+    };
+    if pattern.receives(rank) {
+        total("receive_counts", collective.receive_counts, "output", collective.output.len)?;
+    }
+    if pattern.sends(rank) {
+        total("send_counts", collective.send_counts, "input", collective.input.len)
+    } else {
+        Ok(0)
+    }
+}

@@ -1,0 +1,210 @@
+//! Collectives as pure data: who moves and reduces which bytes. No I/O and no CUDA.
+//!
+//! *Senders* have an input and *receivers* an output. A *block* is what one sender has for one
+//! receiver. In an *addressed* plan, a sender's input holds a different block for each receiver,
+//! in rank order; otherwise all of it goes to each. A receiver *merges* its blocks by laying them
+//! end to end or by reducing them. A [`Schedule`] then says which rank does which part.
+
+mod schedule;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+pub(crate) use schedule::{Area, Mover, Place, Point, Schedule, Staging, run};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Merge {
+    Concatenate,
+    Reduce,
+    /// Reduces the blocks of the lower ranks, and the receiver's own if `inclusive`.
+    Prefix {
+        inclusive: bool,
+    },
+}
+
+/// The lengths of the blocks, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Blocks<'a> {
+    Equal(usize),
+    /// By sender, then receiver, for all ranks.
+    Table(&'a [usize]),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Plan<'a> {
+    pub ranks: usize,
+    pub senders: Range<usize>,
+    receivers: Range<usize>,
+    /// A rank whose output is its input, and already right.
+    satisfied: Option<usize>,
+    pub addressed: bool,
+    pub merge: Merge,
+    pub blocks: Blocks<'a>,
+}
+
+/// The inputs of `from` at offset `source`, copied or reduced to an output at offset `target`.
+#[derive(Clone, Debug)]
+pub(crate) struct Move {
+    pub from: Range<usize>,
+    pub source: usize,
+    pub target: usize,
+    pub bytes: usize,
+}
+
+impl Plan<'static> {
+    #[inline]
+    pub fn all_gather(ranks: usize) -> Self {
+        Self {
+            ranks,
+            senders: 0..ranks,
+            receivers: 0..ranks,
+            satisfied: None,
+            addressed: false,
+            merge: Merge::Concatenate,
+            blocks: Blocks::Equal(0),
+        }
+    }
+
+    #[inline]
+    pub fn gather(ranks: usize, root: usize) -> Self {
+        Self { receivers: only(root), ..Self::all_gather(ranks) }
+    }
+
+    #[inline]
+    pub fn broadcast(ranks: usize, root: usize) -> Self {
+        Self { senders: only(root), satisfied: Some(root), ..Self::all_gather(ranks) }
+    }
+
+    #[inline]
+    pub fn all_to_all(ranks: usize) -> Self {
+        Self { addressed: true, ..Self::all_gather(ranks) }
+    }
+
+    #[inline]
+    pub fn scatter(ranks: usize, root: usize) -> Self {
+        Self { senders: only(root), ..Self::all_to_all(ranks) }
+    }
+
+    #[inline]
+    pub fn all_reduce(ranks: usize) -> Self {
+        Self { merge: Merge::Reduce, ..Self::all_gather(ranks) }
+    }
+
+    #[inline]
+    pub fn reduce(ranks: usize, root: usize) -> Self {
+        Self { receivers: only(root), ..Self::all_reduce(ranks) }
+    }
+
+    #[inline]
+    pub fn reduce_scatter(ranks: usize) -> Self {
+        Self { addressed: true, ..Self::all_reduce(ranks) }
+    }
+
+    #[inline]
+    pub fn scan(ranks: usize, inclusive: bool) -> Self {
+        let receivers = usize::from(!inclusive)..ranks;
+        Self { receivers, merge: Merge::Prefix { inclusive }, ..Self::all_gather(ranks) }
+    }
+}
+
+#[inline]
+fn only(rank: usize) -> Range<usize> {
+    rank..rank.saturating_add(1)
+}
+
+impl Plan<'_> {
+    #[inline]
+    pub fn with<'b>(self, blocks: Blocks<'b>) -> Plan<'b> {
+        let Self { ranks, senders, receivers, satisfied, addressed, merge, blocks: _ } = self;
+        Plan { ranks, senders, receivers, satisfied, addressed, merge, blocks }
+    }
+
+    #[inline]
+    pub fn sends(&self, rank: usize) -> bool {
+        self.senders.contains(&rank)
+    }
+
+    #[inline]
+    pub fn receives(&self, rank: usize) -> bool {
+        self.receivers.contains(&rank) && self.satisfied != Some(rank)
+    }
+
+    #[inline]
+    pub fn receivers(&self) -> impl Iterator<Item = usize> + Clone {
+        self.receivers.clone().filter(|&rank| self.satisfied != Some(rank))
+    }
+
+    #[inline]
+    pub fn reduces(&self) -> bool {
+        self.merge != Merge::Concatenate
+    }
+
+    /// How many blocks an input holds.
+    #[inline]
+    pub fn input_blocks(&self) -> usize {
+        if self.addressed { self.ranks } else { 1 }
+    }
+
+    /// How many blocks an output holds.
+    #[inline]
+    pub fn output_blocks(&self) -> usize {
+        if self.reduces() { 1 } else { self.senders.len() }
+    }
+
+    /// Whether all receivers get the same bytes.
+    #[inline]
+    pub fn is_common(&self) -> bool {
+        !self.addressed && !matches!(self.merge, Merge::Prefix { .. })
+    }
+
+    /// Whether the plan is one move, which any number of ranks can share.
+    #[inline]
+    pub fn is_divisible(&self) -> bool {
+        self.is_common() && self.output_blocks() == 1 && !self.varies()
+    }
+
+    #[inline]
+    pub fn varies(&self) -> bool {
+        matches!(self.blocks, Blocks::Table(_))
+    }
+
+    #[inline]
+    pub fn longest_block(&self) -> usize {
+        match self.blocks {
+            Blocks::Equal(bytes) => bytes,
+            Blocks::Table(table) => table.iter().copied().max().unwrap_or(0),
+        }
+    }
+
+    /// The part of `from`'s input that goes to `to`.
+    #[inline]
+    pub fn block(&self, from: usize, to: usize) -> Range<usize> {
+        let before = if self.addressed { to } else { 0 };
+        let (start, bytes) = match self.blocks {
+            Blocks::Equal(bytes) => (before * bytes, bytes),
+            Blocks::Table(table) => {
+                let row = &table[from * self.ranks..];
+                (row[..before].iter().sum(), row[to])
+            }
+        };
+        start..start + bytes
+    }
+
+    /// What fills the output of `to`, which must be a receiver.
+    #[inline]
+    pub fn moves_into(&self, to: usize) -> impl Iterator<Item = Move> {
+        let mut filled = 0;
+        (0..self.output_blocks()).map(move |index| {
+            let from = match self.merge {
+                Merge::Concatenate => only(self.senders.start + index),
+                Merge::Reduce => self.senders.clone(),
+                Merge::Prefix { inclusive } => 0..to + usize::from(inclusive),
+            };
+            let block = self.block(from.start, to);
+            let target = filled;
+            filled += block.len();
+            Move { from, source: block.start, target, bytes: block.len() }
+        })
+    }
+}

@@ -1,0 +1,273 @@
+//! One party's share of a plan, as a sequence of transfers and barriers.
+//!
+//! A *party* acts for one or more ranks, whose memory it can always reach. If it can reach all the
+//! others' too, the schedule is *direct*. Otherwise data passes through a *stage* of each rank,
+//! one *window* of every block at a time, in three phases:
+//!
+//! 1. *Publish*: copy what other parties need from the inputs to the stages.
+//! 2. *Work*: carry out the moves. Either each party serves its own receivers, or the plan's one
+//!    move is *divided* among workers, each of which serves all receivers with its piece.
+//! 3. *Collect*: copy the pieces that other workers left in the stages to the outputs.
+//!
+//! A direct schedule is the same with one window and nothing to publish or collect.
+
+use std::ops::Range;
+
+use super::{Move, Plan};
+use crate::Result;
+
+/// Pieces and lanes start on multiples of this where they can: no two share a pair of cache lines.
+const ALIGNMENT: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Area {
+    Input,
+    Output,
+    Stage,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    pub rank: usize,
+    pub area: Area,
+    pub offset: usize,
+}
+
+/// Which side of the work a barrier is on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Point {
+    BeforeWork,
+    AfterWork,
+}
+
+/// What an executor does for a schedule.
+pub(crate) trait Mover {
+    /// Switches to the other of the ranks' two stages, which nobody is still reading.
+    fn next_window(&mut self);
+
+    /// Writes the one source, or else the sources' reduction, to every target. `bytes` is not 0.
+    /// Transfers between two barriers are independent of each other.
+    fn transfer(
+        &mut self,
+        task: usize,
+        reduce: bool,
+        bytes: usize,
+        sources: impl Iterator<Item = Place>,
+        targets: impl Iterator<Item = Place>,
+    ) -> Result<()>;
+
+    fn barrier(&mut self, point: Point) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Staging {
+    Direct,
+    /// Through stages of this many bytes, with room for a grain of every input block.
+    Through(usize),
+}
+
+pub(crate) struct Schedule<'a> {
+    /// Tells the mover which of the schedules that run together a transfer is for.
+    pub task: usize,
+    pub plan: &'a Plan<'a>,
+    /// The plan's longest block.
+    pub longest: usize,
+    pub party: usize,
+    pub party_of: &'a [usize],
+    pub staging: Staging,
+    /// Divides the move among parties `0..workers`. The plan must be divisible. A direct reduction
+    /// must be divided if it can be in place: nobody may read what another overwrites.
+    pub workers: Option<usize>,
+    /// Transfers are cut only at multiples of this many bytes.
+    pub grain: usize,
+}
+
+/// Runs `tasks` schedules side by side, so that they share their barriers. All are staged alike.
+pub(crate) fn run<'a>(
+    tasks: usize,
+    schedule: impl Fn(usize) -> Schedule<'a>,
+    mover: &mut impl Mover,
+) -> Result<()> {
+    let schedules = || (0..tasks).map(&schedule);
+    let closes =
+        schedules().any(|task| task.workers.is_some() || matches!(task.staging, Staging::Direct));
+    for window in 0..schedules().map(|task| task.windows()).max().unwrap_or(0) {
+        mover.next_window();
+        schedules().try_for_each(|task| task.publish(mover, &task.window(window)))?;
+        mover.barrier(Point::BeforeWork)?;
+        schedules().try_for_each(|task| task.work(mover, &task.window(window)))?;
+        if closes {
+            mover.barrier(Point::AfterWork)?;
+            schedules().try_for_each(|task| task.collect(mover, &task.window(window)))?;
+        }
+    }
+    Ok(())
+}
+
+impl Schedule<'_> {
+    /// The longest window.
+    fn lane(&self) -> usize {
+        match self.staging {
+            Staging::Direct => self.longest,
+            Staging::Through(stage) => {
+                let room = stage / self.plan.input_blocks();
+                let unit = if room < ALIGNMENT { self.grain } else { self.unit() };
+                (room / unit * unit).min(self.longest.next_multiple_of(unit))
+            }
+        }
+    }
+
+    fn windows(&self) -> usize {
+        if self.longest == 0 { 1 } else { self.longest.div_ceil(self.lane()) }
+    }
+
+    fn window(&self, index: usize) -> Window {
+        let lane = self.lane();
+        let start = (index * lane).min(self.longest);
+        Window { start, bytes: lane.min(self.longest - start), lane }
+    }
+
+    fn unit(&self) -> usize {
+        if self.grain.is_power_of_two() { self.grain.max(ALIGNMENT) } else { self.grain }
+    }
+
+    fn is_own(&self, rank: usize) -> bool {
+        self.party_of[rank] == self.party
+    }
+
+    /// The part of a divided window that this party works on.
+    fn piece(&self, window: &Window, workers: usize) -> Range<usize> {
+        let share = window.bytes.div_ceil(workers).next_multiple_of(self.unit());
+        let edge = |worker: usize| (worker * share).min(window.bytes);
+        edge(self.party)..edge(self.party + 1)
+    }
+
+    fn others_pieces(&self, window: &Window, workers: usize) -> [Range<usize>; 2] {
+        let own = self.piece(window, workers);
+        [0..own.start, own.end..window.bytes]
+    }
+
+    fn publish(&self, mover: &mut impl Mover, window: &Window) -> Result<()> {
+        if matches!(self.staging, Staging::Direct) {
+            return Ok(());
+        }
+        let plan = self.plan;
+        for rank in plan.senders.clone().filter(|&rank| self.is_own(rank)) {
+            let mut put = |bytes, input, stage| {
+                self.copy(mover, rank, bytes, (Area::Input, input), (Area::Stage, stage))
+            };
+            if let Some(workers) = self.workers {
+                for piece in self.others_pieces(window, workers) {
+                    put(piece.len(), window.start + piece.start, piece.start)?;
+                }
+                continue;
+            }
+            let others = plan.receivers().filter(|&to| !self.is_own(to));
+            for to in others.take(plan.input_blocks()) {
+                let block = plan.block(rank, to);
+                put(
+                    window.within(block.len()),
+                    block.start + window.start,
+                    self.lane_for(window, to),
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Where in a sender's stage the block for `to` lies.
+    fn lane_for(&self, window: &Window, to: usize) -> usize {
+        if self.plan.addressed { to * window.lane } else { 0 }
+    }
+
+    fn work(&self, mover: &mut impl Mover, window: &Window) -> Result<()> {
+        let plan = self.plan;
+        let own = plan.receivers().filter(|&to| self.is_own(to));
+        if let Some(workers) = self.workers {
+            self.serve(mover, window, self.piece(window, workers), plan.receivers())
+        } else if plan.is_common() {
+            self.serve(mover, window, 0..window.bytes, own)
+        } else {
+            own.into_iter()
+                .try_for_each(|to| self.serve(mover, window, 0..window.bytes, std::iter::once(to)))
+        }
+    }
+
+    /// Carries out `piece` of the window for `receivers`, who all get the same bytes.
+    fn serve(
+        &self,
+        mover: &mut impl Mover,
+        window: &Window,
+        piece: Range<usize>,
+        receivers: impl Iterator<Item = usize> + Clone,
+    ) -> Result<()> {
+        let Some(first) = receivers.clone().next() else { return Ok(()) };
+        let staged = self.lane_for(window, first) + piece.start;
+        let place = |rank, area, offset| {
+            if matches!(self.staging, Staging::Direct) || self.is_own(rank) {
+                Place { rank, area, offset: offset + window.start + piece.start }
+            } else {
+                Place { rank, area: Area::Stage, offset: staged }
+            }
+        };
+        for Move { from, source, target, bytes } in self.plan.moves_into(first) {
+            let bytes = window.within(bytes).min(piece.end).saturating_sub(piece.start);
+            if bytes > 0 {
+                let sources = from.map(|rank| place(rank, Area::Input, source));
+                let targets = receivers.clone().map(|rank| place(rank, Area::Output, target));
+                mover.transfer(self.task, self.plan.reduces(), bytes, sources, targets)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn collect(&self, mover: &mut impl Mover, window: &Window) -> Result<()> {
+        let staged = matches!(self.staging, Staging::Through(_));
+        let pieces =
+            self.workers.filter(|_| staged).map(|workers| self.others_pieces(window, workers));
+        for piece in pieces.into_iter().flatten() {
+            for rank in self.plan.receivers().filter(|&rank| self.is_own(rank)) {
+                let output = window.start + piece.start;
+                self.copy(
+                    mover,
+                    rank,
+                    piece.len(),
+                    (Area::Stage, piece.start),
+                    (Area::Output, output),
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies between two areas of one rank.
+    fn copy(
+        &self,
+        mover: &mut impl Mover,
+        rank: usize,
+        bytes: usize,
+        from: (Area, usize),
+        to: (Area, usize),
+    ) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let place = |(area, offset)| std::iter::once(Place { rank, area, offset });
+        mover.transfer(self.task, false, bytes, place(from), place(to))
+    }
+}
+
+/// The same range of bytes in every block.
+struct Window {
+    start: usize,
+    bytes: usize,
+    /// How far apart the blocks of one sender lie in its stage.
+    lane: usize,
+}
+
+impl Window {
+    /// How much of a block of `bytes` the window covers.
+    fn within(&self, bytes: usize) -> usize {
+        bytes.saturating_sub(self.start).min(self.bytes)
+    }
+}

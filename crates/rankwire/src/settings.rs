@@ -1,0 +1,137 @@
+//! Every setting that users can give through the environment.
+
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Settings {
+    /// `RANKWIRE_TIMEOUT`: a wait fails after this long.
+    pub timeout: Option<Duration>,
+    /// `RANKWIRE_REPORT_AFTER`: a wait says who is waiting for whom after this long.
+    pub report_after: Option<Duration>,
+    /// `RANKWIRE_GPUS`: the ordinals that ranks are dealt over. Empty means all.
+    pub gpus: Vec<usize>,
+    /// `RANKWIRE_GPU_LINK`.
+    pub gpu_link: GpuLink,
+}
+
+/// What to assume about the link between the GPUs of any two ranks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum GpuLink {
+    /// Ask the driver.
+    Auto,
+    /// Treat every rank's GPU as a separate one, with peer access where the driver allows it.
+    Peer,
+    /// Treat every rank's GPU as a separate one, with no peer access.
+    Host,
+}
+
+impl Settings {
+    pub fn from_environment() -> Result<Self> {
+        Self::parse(&environment)
+    }
+
+    fn parse(lookup: Lookup) -> Result<Self> {
+        Ok(Self {
+            timeout: read(lookup, "RANKWIRE_TIMEOUT", duration)?.flatten(),
+            report_after: read(lookup, "RANKWIRE_REPORT_AFTER", duration)?
+                .unwrap_or(Some(Duration::from_secs(30))),
+            gpus: read(lookup, "RANKWIRE_GPUS", ordinals)?.unwrap_or_default(),
+            gpu_link: read(lookup, "RANKWIRE_GPU_LINK", link)?.unwrap_or(GpuLink::Auto),
+        })
+    }
+}
+
+/// Stands for the environment, so that tests need not change the real one.
+pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+pub(crate) fn environment(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+/// Parses a variable, ignoring case and surrounding space. An empty one counts as unset.
+pub(crate) fn read<T>(
+    lookup: Lookup,
+    name: &'static str,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<Option<T>> {
+    let Some(value) = lookup(name).filter(|value| !value.trim().is_empty()) else {
+        return Ok(None);
+    };
+    match parse(&value.trim().to_lowercase()) {
+        Ok(parsed) => Ok(Some(parsed)),
+        Err(problem) => Err(Error::Setting { name, value, problem }),
+    }
+}
+
+pub(crate) fn whole_number(text: &str) -> Result<usize, String> {
+    text.parse().map_err(|_| format!("{text:?} is not a whole number"))
+}
+
+fn duration(text: &str) -> Result<Option<Duration>, String> {
+    if matches!(text, "off" | "none" | "never") {
+        return Ok(None);
+    }
+    let parsed = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    match parsed {
+        Some(duration) => Ok(Some(duration).filter(|duration| !duration.is_zero())),
+        None => Err("give a time such as 30, 500ms or 2min, or off".into()),
+    }
+}
+
+fn ordinals(text: &str) -> Result<Vec<usize>, String> {
+    text.split([',', ' ']).filter(|word| !word.is_empty()).map(whole_number).collect()
+}
+
+fn link(text: &str) -> Result<GpuLink, String> {
+    match text {
+        "auto" => Ok(GpuLink::Auto),
+        "peer" => Ok(GpuLink::Peer),
+        "host" => Ok(GpuLink::Host),
+        _ => Err("the choices are auto, peer and host".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings> {
+        Settings::parse(&|asked| (asked == name).then(|| value.to_owned()))
+    }
+
+    #[test]
+    fn times_are_read_as_people_type_them() {
+        for (text, millis) in [("30", 30_000), (" 1.5 ", 1500), ("500MS", 500), ("2 min", 120_000)]
+        {
+            let timeout = with("RANKWIRE_TIMEOUT", text).unwrap().timeout;
+            assert_eq!(timeout, Some(Duration::from_millis(millis)), "{text}");
+        }
+        for text in ["", "0", "Off"] {
+            assert_eq!(with("RANKWIRE_TIMEOUT", text).unwrap().timeout, None);
+        }
+    }
+
+    #[test]
+    fn lists_and_choices_ignore_case_and_space() {
+        assert_eq!(with("RANKWIRE_GPUS", "2, 0 1").unwrap().gpus, [2, 0, 1]);
+        assert_eq!(with("RANKWIRE_GPU_LINK", " Host").unwrap().gpu_link, GpuLink::Host);
+    }
+
+    #[test]
+    fn a_bad_value_is_named() {
+        for (name, value) in [
+            ("RANKWIRE_TIMEOUT", "-1"),
+            ("RANKWIRE_REPORT_AFTER", "soon"),
+            ("RANKWIRE_GPUS", "0,x"),
+            ("RANKWIRE_GPU_LINK", "nvlink"),
+        ] {
+            let message = with(name, value).unwrap_err().to_string();
+            assert!(message.contains(name) && message.contains(value), "{message}");
+        }
+    }
+}

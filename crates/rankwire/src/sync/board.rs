@@ -1,0 +1,264 @@
+//! A group's shared memory: a header, then a desk for each rank, then two stages for each rank.
+//!
+//! The rules, which [`Seat`](super::Seat) keeps:
+//!
+//! 1. Rounds are numbered from 1, in 64 bits. Round `k` uses slot and stage `k % 2` of each rank.
+//! 2. A rank fills its slot and stage, then stores `k` in the slot with release order. Others read
+//!    them only after loading at least `k` with acquire order.
+//! 3. A rank starts to fill for round `k` only after it has seen every rank in round `k - 1`. All
+//!    have then finished with round `k - 2`, so no closing barrier is needed.
+//! 4. A rank that gives up on a round never starts another.
+//! 5. Mismatches and departures need no record: every rank sees them in the same round. Whatever
+//!    else makes a rank give up is first raised as the group's *fault*, which is never cleared and
+//!    ends every wait, on the host and on the GPU.
+
+use std::cell::UnsafeCell;
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
+use std::time::Duration;
+
+use rustix::thread::futex;
+
+use crate::call::Call;
+use crate::membership::Observer;
+use crate::memory::shared::{self, Mapping};
+use crate::{Departure, Error, Result};
+
+/// The payload that fits in the cache line that announces it.
+pub(crate) const INLINE_BYTES: usize = 32;
+/// The size of one stage. Two of them and the data in use fit in a core's L2 cache.
+pub(crate) const STAGE_BYTES: usize = 128 << 10;
+const NOTE_BYTES: usize = 384;
+
+/// Processors fetch cache lines in pairs.
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+#[repr(C)]
+struct Header {
+    fault: Apart<AtomicU64>,
+    bell: Apart<Bell>,
+}
+
+#[repr(C)]
+struct Bell {
+    rings: AtomicU32,
+    sleepers: AtomicU32,
+}
+
+#[repr(C, align(128))]
+pub(super) struct Slot {
+    pub round: AtomicU64,
+    pub call: UnsafeCell<Call>,
+    pub inline: UnsafeCell<[u8; INLINE_BYTES]>,
+}
+
+#[repr(C)]
+struct Desk {
+    slots: [Slot; 2],
+    /// Words that GPU streams wait on until they are not 0. Streams write only the low half, so
+    /// what a fault writes to the high half stays.
+    relay_flags: [Apart<[AtomicU32; 2]>; 2],
+    status: Apart<Status>,
+    /// Why the rank raised a fault, ending in a zero byte.
+    note: [AtomicU8; NOTE_BYTES],
+}
+
+#[repr(C)]
+struct Status {
+    departure: AtomicU32,
+    /// The rounds of the last GPU operation that the rank queued, and that it saw finish.
+    gpu_queued: AtomicU64,
+    gpu_finished: AtomicU64,
+}
+
+/// What stops a whole group.
+#[derive(Clone, Copy)]
+pub(crate) enum Fault {
+    Died = 1,
+    Abandoned,
+    Timeout,
+    Failed,
+}
+
+pub(crate) struct Board {
+    mapping: Mapping,
+    /// The world rank of each rank.
+    pub members: Box<[usize]>,
+    stages_at: usize,
+}
+
+impl Board {
+    fn control_bytes(size: usize) -> usize {
+        (size_of::<Header>() + size * size_of::<Desk>())
+            .next_multiple_of(rustix::param::page_size())
+    }
+
+    fn bytes(size: usize) -> usize {
+        Self::control_bytes(size) + size * 2 * STAGE_BYTES
+    }
+
+    pub fn create(size: usize) -> Result<OwnedFd> {
+        shared::create(Self::bytes(size))
+    }
+
+    pub fn open(memory: BorrowedFd, members: Box<[usize]>) -> Result<Self> {
+        let mapping = Mapping::new(memory, Self::bytes(members.len()))?;
+        Ok(Self { mapping, stages_at: Self::control_bytes(members.len()), members })
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    #[inline]
+    fn header(&self) -> &Header {
+        // SAFETY: the mapping starts with a header, for which any bytes are valid.
+        unsafe { &*self.mapping.start().cast() }
+    }
+
+    #[inline]
+    fn desks(&self) -> &[Desk] {
+        // SAFETY: the desks follow the header. Any bytes are valid, and all fields are cells.
+        unsafe {
+            std::slice::from_raw_parts(
+                self.mapping.start().add(size_of::<Header>()).cast(),
+                self.size(),
+            )
+        }
+    }
+
+    #[inline]
+    pub(super) fn slot(&self, rank: usize, round: u64) -> &Slot {
+        &self.desks()[rank].slots[round as usize % 2]
+    }
+
+    #[inline]
+    pub(super) fn stage(&self, rank: usize, round: u64) -> *mut u8 {
+        self.mapping
+            .start()
+            .wrapping_add(self.stages_at + (rank * 2 + round as usize % 2) * STAGE_BYTES)
+    }
+
+    /// The part that a GPU must see: where it starts, and its length.
+    pub fn control(&self) -> (*mut u8, usize) {
+        (self.mapping.start(), self.stages_at)
+    }
+
+    /// A word that is not 0 once there is a fault.
+    pub fn fault_word(&self) -> *const u8 {
+        self.header().fault.0.as_ptr().cast()
+    }
+
+    pub fn relay_flag(&self, party: usize, which: usize) -> *const u8 {
+        self.desks()[party].relay_flags[which].0.as_ptr().cast()
+    }
+
+    #[inline]
+    pub fn has_fault(&self) -> bool {
+        self.header().fault.0.load(Acquire) != 0
+    }
+
+    pub fn fault(&self) -> Option<Error> {
+        let word = self.header().fault.0.load(Acquire);
+        let (kind, culprit) = (word as u32, (word >> 32) as usize);
+        let rank = self.members[culprit];
+        let note = || {
+            let bytes = self.desks()[culprit].note.iter().map(|byte| byte.load(Relaxed));
+            String::from_utf8_lossy(&bytes.take_while(|&byte| byte != 0).collect::<Vec<_>>()).into()
+        };
+        let kinds = [Fault::Died, Fault::Abandoned, Fault::Timeout, Fault::Failed];
+        Some(match kinds.into_iter().find(|&fault| fault as u32 == kind)? {
+            Fault::Died => Error::Gone { rank, how: Departure::Died },
+            Fault::Abandoned => Error::Gone { rank, how: Departure::Abandoned },
+            Fault::Timeout => Error::Timeout { rank, waiting: note() },
+            Fault::Failed => Error::Failed { rank, reason: note() },
+        })
+    }
+
+    /// Stops the group. The first fault is the one that all ranks report.
+    pub fn raise(&self, fault: Fault, culprit: usize, note: &str) {
+        if !self.has_fault() {
+            let text = note.bytes().chain([0]);
+            self.desks()[culprit]
+                .note
+                .iter()
+                .zip(text)
+                .for_each(|(to, byte)| to.store(byte, Relaxed));
+            let word = (culprit as u64) << 32 | fault as u64;
+            let _ = self.header().fault.0.compare_exchange(0, word, SeqCst, SeqCst);
+        }
+        for flag in self.desks().iter().flat_map(|desk| &desk.relay_flags) {
+            flag.0[1].store(1, Release);
+        }
+        self.wake_sleepers();
+    }
+
+    pub fn depart(&self, rank: usize, panicked: bool) {
+        let departure = &self.desks()[rank].status.0.departure;
+        let _ = departure.compare_exchange(0, 1 + u32::from(panicked), Release, Relaxed);
+        self.wake_sleepers();
+    }
+
+    pub fn departure(&self, rank: usize) -> Option<Departure> {
+        match self.desks()[rank].status.0.departure.load(Acquire) {
+            0 => None,
+            1 => Some(Departure::Left),
+            _ => Some(Departure::Panicked),
+        }
+    }
+
+    pub fn note_gpu_queued(&self, rank: usize, round: u64) {
+        self.desks()[rank].status.0.gpu_queued.store(round, Release);
+    }
+
+    pub fn note_gpu_finished(&self, rank: usize, round: u64) {
+        self.desks()[rank].status.0.gpu_finished.fetch_max(round, Release);
+    }
+
+    pub fn gpu_finished(&self, rank: usize) -> u64 {
+        self.desks()[rank].status.0.gpu_finished.load(Acquire)
+    }
+
+    /// Call this after a store that a sleeper may be waiting for.
+    #[inline]
+    pub(super) fn wake_sleepers(&self) {
+        // Pairs with the fence in `sleep`: either the sleeper sees the store, or this sees it.
+        fence(SeqCst);
+        let bell = &self.header().bell.0;
+        if bell.sleepers.load(Relaxed) != 0 {
+            bell.rings.fetch_add(1, Release);
+            let _ = futex::wake(&bell.rings, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    /// Sleeps for at most `longest`, unless there is `news`. May return early.
+    pub(super) fn sleep(&self, longest: Duration, news: impl FnOnce() -> bool) {
+        let bell = &self.header().bell.0;
+        bell.sleepers.fetch_add(1, Relaxed);
+        fence(SeqCst);
+        let rings = bell.rings.load(Acquire);
+        if !news() {
+            let timeout = futex::Timespec::try_from(longest).ok();
+            let _ = futex::wait(&bell.rings, futex::Flags::empty(), rings, timeout.as_ref());
+        }
+        bell.sleepers.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Observer for Board {
+    fn ranks_ended(&self, ranks: Range<usize>, how: Departure) {
+        for rank in (0..self.size()).filter(|&rank| ranks.contains(&self.members[rank])) {
+            let queued = self.desks()[rank].status.0.gpu_queued.load(Acquire);
+            match (how, queued > self.gpu_finished(rank)) {
+                (Departure::Left, false) => self.depart(rank, false),
+                (Departure::Left, true) => self.raise(Fault::Abandoned, rank, ""),
+                (_, false) if self.departure(rank).is_some() => {}
+                _ => self.raise(Fault::Died, rank, ""),
+            }
+        }
+    }
+}

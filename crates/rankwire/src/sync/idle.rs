@@ -1,0 +1,50 @@
+//! The user's callback that runs while a call waits.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr::NonNull;
+
+struct Hook<'a> {
+    callback: &'a mut dyn FnMut(),
+    panic: Option<Box<dyn Any + Send>>,
+}
+
+thread_local! {
+    static HOOK: Cell<Option<NonNull<Hook<'static>>>> = const { Cell::new(None) };
+}
+
+/// Puts a hook back, also when unwinding.
+struct Restore(Option<NonNull<Hook<'static>>>);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        HOOK.set(self.0);
+    }
+}
+
+/// Runs `body`. Whenever a rankwire call in it waits on this thread, `callback` is called over and
+/// over, so that a host runtime's scheduler keeps turning. Such waits do not sleep.
+///
+/// The callback may use other groups. If it panics, the waiting call's group fails, and the panic
+/// resumes when `body` returns.
+pub fn while_waiting<R>(mut callback: impl FnMut(), body: impl FnOnce() -> R) -> R {
+    let mut hook = Hook { callback: &mut callback, panic: None };
+    let restore = Restore(HOOK.replace(Some(NonNull::from(&mut hook).cast())));
+    let result = body();
+    drop(restore);
+    hook.panic.map_or(result, |panic| resume_unwind(panic))
+}
+
+/// Whether there was a callback to call.
+pub(crate) fn call_back() -> Result<bool, &'static str> {
+    // Taking it out keeps a wait inside the callback from calling it again.
+    let restore = Restore(HOOK.take());
+    let Some(mut hook) = restore.0 else { return Ok(false) };
+    // SAFETY: `while_waiting` keeps the hook alive and untouched for as long as it is installed.
+    let hook = unsafe { hook.as_mut() };
+    if hook.panic.is_none() {
+        hook.panic = catch_unwind(AssertUnwindSafe(&mut *hook.callback)).err();
+    }
+    if hook.panic.is_some() { Err("its waiting callback panicked") } else { Ok(true) }
+}

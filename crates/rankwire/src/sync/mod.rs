@@ -1,0 +1,13 @@
+//! How the ranks of a group wait for each other: rounds on a board in shared memory.
+
+mod board;
+mod idle;
+mod seat;
+mod share;
+mod wait;
+
+pub(crate) use board::{Board, Fault, INLINE_BYTES, STAGE_BYTES};
+pub(crate) use idle::call_back;
+pub use idle::while_waiting;
+pub use seat::MAX_BATCH;
+pub(crate) use seat::{Seat, Token};

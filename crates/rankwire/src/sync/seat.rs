@@ -1,0 +1,328 @@
+//! One rank's place at a board, and the *round*: each rank posts a number, its call and a payload,
+//! then waits for the others' posts. Barrier, mismatch check and small messages are this one step.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use super::{Board, Fault, INLINE_BYTES, STAGE_BYTES};
+use crate::call::{Call, Operation};
+use crate::membership::{Generation, Label, Patience, Process};
+use crate::{Error, Result};
+
+/// Looks at a peer's slot before the wait loop, which reads the clock, takes over.
+const QUICK_LOOKS: u32 = 200;
+
+/// The most collectives in one batch, and the most arrays that a rank can pass at once.
+pub const MAX_BATCH: usize = 64;
+
+/// Tells one rank's hold on one group from every other in the process.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Token(u64);
+
+impl Token {
+    pub fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
+
+pub(crate) struct Seat {
+    board: Arc<Board>,
+    rank: usize,
+    /// The last round that this rank posted.
+    round: u64,
+    /// The call that it is in.
+    call: Call,
+    poison: Option<Box<Error>>,
+    generation: Generation,
+    /// Ranks outnumber cores, so spinning would keep the awaited rank from running.
+    pub crowded: bool,
+    pub timeout: Option<Duration>,
+    /// The same on all ranks of the group, and on no other group of the world.
+    group: u64,
+    pub token: Token,
+    process: Arc<Process>,
+}
+
+impl Seat {
+    pub fn new(process: Arc<Process>, board: Board, group: u64, rank: usize) -> Self {
+        let board = Arc::new(board);
+        process.observe(Arc::downgrade(&board) as _);
+        Self {
+            board,
+            rank,
+            round: 0,
+            call: Call::new(Operation::Join),
+            poison: None,
+            generation: process.generation,
+            crowded: true,
+            timeout: process.settings.timeout,
+            group,
+            token: Token::new(),
+            process,
+        }
+    }
+
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.board.size()
+    }
+
+    pub fn world_rank(&self) -> usize {
+        self.board.members[self.rank]
+    }
+
+    #[inline]
+    pub fn round(&self) -> u64 {
+        self.round
+    }
+
+    pub fn call(&self) -> Call {
+        self.call
+    }
+
+    #[inline]
+    pub fn board(&self) -> &Arc<Board> {
+        &self.board
+    }
+
+    pub fn process(&self) -> &Arc<Process> {
+        &self.process
+    }
+
+    /// A name for something that `owner` shares in `round`.
+    pub fn label(&self, round: u64, owner: usize) -> Label {
+        Label { group: self.group, round, owner: self.board.members[owner] as u64 }
+    }
+
+    /// Starts a call. Nothing on the board may be written unless this succeeds.
+    #[inline]
+    pub fn enter(&mut self, call: Call) -> Result<()> {
+        self.call = call;
+        self.check()
+    }
+
+    /// Fails if the group is poisoned.
+    #[inline]
+    pub fn check(&mut self) -> Result<()> {
+        if self.poison.is_some() || self.generation.is_inherited() || self.board.has_fault() {
+            return Err(self.why_unusable());
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn why_unusable(&mut self) -> Error {
+        if self.generation.is_inherited() {
+            return Error::Forked;
+        }
+        let error = self.poison.as_deref().cloned().or_else(|| self.board.fault());
+        self.poisoned(error.expect("the group is poisoned or has a fault"))
+    }
+
+    /// Records that this rank has given up (rule 4).
+    #[cold]
+    pub fn poisoned(&mut self, error: Error) -> Error {
+        if self.poison.is_none() {
+            if let Error::Gone { rank, .. } | Error::Failed { rank, .. } = error {
+                self.process.blame(rank);
+            }
+            self.poison = Some(Box::new(error.clone()));
+        }
+        error
+    }
+
+    /// Stops the group because this rank cannot finish what the others have started.
+    #[cold]
+    pub fn fail(&mut self, error: Error) -> Error {
+        if self.poison.is_none() {
+            self.board.raise(Fault::Failed, self.rank, &error.to_string());
+        }
+        self.why_unusable()
+    }
+
+    /// Where `rank` keeps a payload of `bytes` for `round`.
+    #[inline]
+    pub fn payload(&self, rank: usize, round: u64, bytes: usize) -> *mut u8 {
+        debug_assert!(bytes <= STAGE_BYTES);
+        if bytes <= INLINE_BYTES {
+            self.board.slot(rank, round).inline.get().cast()
+        } else {
+            self.board.stage(rank, round)
+        }
+    }
+
+    /// A round in which all ranks must be in the same call.
+    #[inline]
+    pub fn meet(&mut self) -> Result<()> {
+        self.post(self.call)?;
+        if self.peers().all(|peer| self.call_of(peer) == self.call) {
+            Ok(())
+        } else {
+            Err(self.disagreement())
+        }
+    }
+
+    /// A later round of a call that the ranks have agreed on.
+    #[inline]
+    pub fn step(&mut self) -> Result<()> {
+        self.post(self.call)
+    }
+
+    /// Takes the place of [`meet`](Self::meet) on a rank that cannot go through with the call, so
+    /// that the others learn why. The group stays usable.
+    #[cold]
+    pub fn refuse(&mut self, error: Error) -> Error {
+        let reason = error.to_string();
+        let text = reason.bytes().take(1024).chain([0]).collect::<Vec<_>>();
+        // SAFETY: by rule 3 this rank owns its next stage, which is longer than the text.
+        unsafe { self.board.stage(self.rank, self.round + 1).copy_from(text.as_ptr(), text.len()) };
+        match self.post(self.call.refused()).err().unwrap_or_else(|| self.disagreement()) {
+            Error::Refused { .. } => error,
+            worse => worse,
+        }
+    }
+
+    #[inline]
+    fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        let rank = self.rank;
+        (0..self.size()).filter(move |&peer| peer != rank)
+    }
+
+    #[inline]
+    fn call_of(&self, rank: usize) -> Call {
+        // SAFETY: called after a completed round, whose slots stay as they are by rule 3.
+        unsafe { *self.board.slot(rank, self.round).call.get() }
+    }
+
+    #[inline]
+    fn has_posted(&self, rank: usize) -> bool {
+        self.board.slot(rank, self.round).round.load(Acquire) >= self.round
+    }
+
+    #[inline]
+    fn post(&mut self, call: Call) -> Result<()> {
+        self.round += 1;
+        let slot = self.board.slot(self.rank, self.round);
+        // SAFETY: by rule 3 nobody is reading this slot.
+        unsafe { *slot.call.get() = call };
+        slot.round.store(self.round, Release);
+        let mut looks = if self.crowded { 0 } else { QUICK_LOOKS };
+        for peer in self.peers() {
+            while !self.has_posted(peer) {
+                if looks == 0 {
+                    self.await_posts()?;
+                    break;
+                }
+                looks -= 1;
+                std::hint::spin_loop();
+            }
+        }
+        // Sleepers wait for all posts, so only a rank that has seen them all needs to ring.
+        self.board.wake_sleepers();
+        Ok(())
+    }
+
+    #[cold]
+    fn await_posts(&mut self) -> Result<()> {
+        let late = || self.peers().filter(|&peer| !self.has_posted(peer));
+        let all_posted = || {
+            let mut all = true;
+            for peer in late() {
+                // It may have posted and then departed since the first look.
+                match self.board.departure(peer).filter(|_| !self.has_posted(peer)) {
+                    Some(how) => return Err(Error::Gone { rank: self.board.members[peer], how }),
+                    None => all = false,
+                }
+            }
+            Ok(all)
+        };
+        let waiting = || {
+            let ranks = Patience::name_ranks(late().map(|peer| self.board.members[peer]));
+            format!("in {} for {ranks}", self.call)
+        };
+        self.wait_until(true, all_posted, waiting).map_err(|error| self.poisoned(error))
+    }
+
+    /// Explains a round in which the calls differ or are refused. All ranks reach the same verdict.
+    #[cold]
+    fn disagreement(&mut self) -> Error {
+        let calls: Vec<_> = (0..self.size()).map(|rank| self.call_of(rank)).collect();
+        let refuser = calls.iter().position(|call| call.is_refused());
+        let differs = |call: &Call| match refuser {
+            // The arguments of a refused call may be what is wrong with it.
+            Some(_) => !call.same_operation(calls[0]),
+            None => *call != calls[0],
+        };
+        if let Some(other) = calls.iter().position(differs) {
+            return self.mismatch([0, other], self.describe([0, other]));
+        }
+        let refuser = refuser.expect("the calls differ or one is refused");
+        // SAFETY: `refuse` left a string in this round's stage, which stays by rule 3.
+        let reason =
+            unsafe { std::ffi::CStr::from_ptr(self.board.stage(refuser, self.round).cast()) };
+        Error::Refused {
+            rank: self.board.members[refuser],
+            reason: reason.to_string_lossy().into(),
+        }
+    }
+
+    /// Where `rank` lists the calls that a batch stands for: at the end of its stage, which the
+    /// first round of a call does not fill. Others look only to explain a mismatch.
+    fn parts(&self, rank: usize, round: u64) -> *mut Call {
+        self.board
+            .stage(rank, round)
+            .wrapping_add(STAGE_BYTES - MAX_BATCH * size_of::<Call>())
+            .cast()
+    }
+
+    /// As `enter`, for several calls at once.
+    pub fn enter_batch(
+        &mut self,
+        operation: Operation,
+        calls: impl ExactSizeIterator<Item = Call> + Clone,
+    ) -> Result<()> {
+        self.enter(Call::batch(operation, calls.clone()))?;
+        for (index, call) in calls.take(MAX_BATCH).enumerate() {
+            // SAFETY: by rule 3 this rank owns its next stage, which has room for `MAX_BATCH` calls.
+            unsafe { self.parts(self.rank, self.round + 1).add(index).write(call) };
+        }
+        Ok(())
+    }
+
+    /// The differing calls of two ranks, or the first calls that differ within two batches.
+    fn describe(&self, ranks: [usize; 2]) -> [String; 2] {
+        let calls = ranks.map(|rank| self.call_of(rank));
+        let shared =
+            calls[0].parts().zip(calls[1].parts()).map_or(0, |(a, b)| a.min(b).min(MAX_BATCH));
+        // SAFETY: both ranks listed this many parts for this round, and they stay by rule 3.
+        let part =
+            |index| ranks.map(|rank| unsafe { self.parts(rank, self.round).add(index).read() });
+        match (0..shared).find(|&index| part(index)[0] != part(index)[1]) {
+            Some(index) => [0, 1]
+                .map(|side| format!("{} as call {index} of {}", part(index)[side], calls[side])),
+            None => calls.map(|call| call.to_string()),
+        }
+    }
+
+    /// Poisons the group on a disagreement that all its ranks have seen in this round.
+    #[cold]
+    pub fn mismatch(&mut self, ranks: [usize; 2], calls: [String; 2]) -> Error {
+        self.poisoned(Error::Mismatch { ranks: ranks.map(|rank| self.board.members[rank]), calls })
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        if !self.generation.is_inherited() {
+            self.board.depart(self.rank, std::thread::panicking());
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Starts this program as the processes of a job.
+
+use std::io::{BufRead, BufReader, Lines, PipeReader};
+use std::process::{Child, Command};
+
+use libtest_mimic::Failed;
+use rankwire::Supervisor;
+
+pub const ROLE: &str = "SUITE_ROLE";
+pub const THREADS: &str = "SUITE_THREADS";
+
+pub struct Job {
+    pub processes: Vec<Child>,
+    pub supervisor: Supervisor,
+    /// What all the processes print.
+    output: Lines<BufReader<PipeReader>>,
+    transcript: String,
+}
+
+impl Job {
+    pub fn start(layout: &[usize], role: &str, settings: &[(&str, &str)]) -> Self {
+        let (supervisor, (reader, writer)) =
+            (Supervisor::new(layout.len()).unwrap(), std::io::pipe().unwrap());
+        let spawn = |(process, threads): (usize, &usize)| {
+            let mut command = Command::new(std::env::current_exe().unwrap());
+            command.envs(supervisor.environment(process)).envs(settings.iter().copied());
+            command.env(ROLE, role).env(THREADS, threads.to_string());
+            command
+                .stdout(writer.try_clone().unwrap())
+                .stderr(writer.try_clone().unwrap())
+                .spawn()
+                .unwrap()
+        };
+        let processes = layout.iter().enumerate().map(spawn).collect();
+        Self {
+            processes,
+            supervisor,
+            output: BufReader::new(reader).lines(),
+            transcript: String::new(),
+        }
+    }
+
+    /// Reads on until `count` more lines have contained `text`.
+    pub fn expect(&mut self, count: usize, text: &str) -> Result<(), Failed> {
+        let mut seen = 0;
+        while seen < count {
+            let line = self
+                .output
+                .next()
+                .ok_or_else(|| format!("{text:?} is missing from:\n{}", self.transcript))??;
+            seen += usize::from(line.contains(text));
+            self.transcript += &(line + "\n");
+        }
+        Ok(())
+    }
+
+    pub fn succeeds(self) -> Result<(), Failed> {
+        self.succeeds_but_for(None)
+    }
+
+    pub fn succeeds_but_for(mut self, victim: Option<usize>) -> Result<(), Failed> {
+        self.transcript.extend(self.output.by_ref().map_while(Result::ok).map(|line| line + "\n"));
+        if std::env::var_os("SUITE_VERBOSE").is_some() {
+            eprint!("{}", self.transcript);
+        }
+        for (index, process) in self.processes.iter_mut().enumerate() {
+            let status = process.wait()?;
+            if !status.success() && Some(index) != victim {
+                return Err(format!("process {index}: {status}\n{}", self.transcript).into());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        for process in &mut self.processes {
+            let _ = process.kill().and_then(|()| process.wait());
+        }
+    }
+}

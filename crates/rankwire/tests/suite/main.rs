@@ -1,0 +1,148 @@
+//! Runs each scenario with ranks as threads and as processes, on host and GPU memory.
+//!
+//! Every trial starts this program again as the processes of a job. Trials that need a GPU are
+//! reported as ignored where there is none.
+
+mod arrays;
+mod buffers;
+mod collectives;
+mod deaths;
+mod errors;
+mod exact;
+mod job;
+mod model;
+mod rank;
+mod requests;
+mod scopes;
+mod streams;
+mod values;
+mod varying;
+
+use std::time::Duration;
+
+use job::Job;
+use libtest_mimic::{Arguments, Trial};
+use rank::Rank;
+use rankwire::{Gpu, GpuPath, Memory, Result};
+
+type Scenario = (&'static str, fn(&mut Rank) -> Result<()>);
+
+/// Lists functions with their names.
+#[macro_export]
+macro_rules! named {
+    ($($function:ident),+ $(,)?) => {
+        &[$((concat!(module_path!(), "::", stringify!($function)), $function)),+]
+    };
+}
+
+fn scenarios(memory: Memory) -> Vec<Scenario> {
+    let own = if memory == Memory::Host { values::ALL } else { streams::ALL };
+    [
+        collectives::ALL,
+        varying::ALL,
+        buffers::ALL,
+        errors::ALL,
+        scopes::ALL,
+        requests::ALL,
+        arrays::ALL,
+        exact::ALL,
+        own,
+    ]
+    .concat()
+}
+
+/// The threads of each process.
+const HOST_LAYOUTS: &[&[usize]] = &[&[1], &[2], &[1, 1], &[1, 1, 1], &[2, 1, 2], &[9]];
+/// The model tests run on these too, which makes every size from 1 to 9.
+const MODEL_LAYOUTS: &[&[usize]] = &[&[4], &[3, 3], &[7], &[1; 8]];
+/// With `RANKWIRE_GPU_LINK`, which makes one card take the paths between different GPUs.
+const GPU_LAYOUTS: &[(&[usize], &str)] = &[
+    (&[1], "auto"),
+    (&[2], "auto"),
+    (&[9], "auto"),
+    (&[1, 1], "auto"),
+    (&[1, 1, 1], "auto"),
+    (&[1; 8], "auto"),
+    (&[2, 2], "auto"),
+    (&[2], "peer"),
+    (&[1, 1, 1], "host"),
+];
+
+fn main() {
+    if let Ok(role) = std::env::var(job::ROLE) {
+        return play(&role);
+    }
+    let no_gpu = Gpu::all().is_err();
+    let mut trials = deaths::trials(no_gpu);
+    for &layout in HOST_LAYOUTS.iter().chain(MODEL_LAYOUTS) {
+        for (name, _) in scenarios(Memory::Host) {
+            if HOST_LAYOUTS.contains(&layout) || name.ends_with("the_model") {
+                let run = move || Job::start(layout, &format!("host {name}"), &[]).succeeds();
+                trials.push(Trial::test(
+                    format!("host::{}::{}", spell(layout), &name["suite::".len()..]),
+                    run,
+                ));
+            }
+        }
+    }
+    // A GPU context takes long to make, so one job runs all the scenarios.
+    for &(layout, link) in GPU_LAYOUTS {
+        let run =
+            move || Job::start(layout, "gpu suite", &[("RANKWIRE_GPU_LINK", link)]).succeeds();
+        trials.push(
+            Trial::test(format!("gpu::{}::{link}", spell(layout)), run).with_ignored_flag(no_gpu),
+        );
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit()
+}
+
+fn spell(layout: &[usize]) -> String {
+    match layout {
+        [threads] => format!("threads_{threads}"),
+        _ if layout.iter().all(|&threads| threads == 1) => format!("processes_{}", layout.len()),
+        _ => format!("mixed_{}", layout.iter().map(usize::to_string).collect::<Vec<_>>().join("_")),
+    }
+}
+
+/// The `main` of a job's process. A role is a kind of memory, then the start of scenarios' names.
+fn play(role: &str) {
+    let (memory, wanted) = role.split_once(' ').unwrap();
+    let memory = if memory == "gpu" { Memory::Gpu } else { Memory::Host };
+    if deaths::play(wanted, memory) {
+        return;
+    }
+    let threads = std::env::var(job::THREADS).unwrap().parse().unwrap();
+    let chosen: Vec<_> =
+        scenarios(memory).into_iter().filter(|(name, _)| name.starts_with(wanted)).collect();
+    assert!(!chosen.is_empty());
+    rankwire::threads(threads, |world| {
+        world.set_timeout(Some(Duration::from_secs(40)))?;
+        if memory == Memory::Gpu {
+            check_path(world.gpu_path()?.unwrap(), world.size() == threads);
+        }
+        for (name, scenario) in &chosen {
+            let started = std::time::Instant::now();
+            scenario(&mut Rank::new(world, memory)?)
+                .inspect_err(|error| eprintln!("{name}: {error}"))?;
+            world.barrier(rankwire::Stream::NONE)?;
+            if world.rank() == 0 {
+                eprintln!("{name} passed in {:.2?}", started.elapsed());
+            }
+        }
+        Ok(())
+    })
+    .unwrap();
+}
+
+/// On one card, the environment says which path must have been chosen.
+fn check_path(path: GpuPath, one_process: bool) {
+    let expected = match std::env::var("RANKWIRE_GPU_LINK").unwrap().as_str() {
+        "host" => GpuPath::ThroughHost,
+        _ if Gpu::all().unwrap().len() > 1 => return,
+        "peer" => GpuPath::Fused,
+        _ if one_process => GpuPath::Events,
+        _ if std::env::var("CUDA_MPS_PIPE_DIRECTORY").is_ok() => GpuPath::Fused,
+        _ => GpuPath::Relay,
+    };
+    assert_eq!(path, expected);
+}
