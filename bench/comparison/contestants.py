@@ -14,7 +14,12 @@ ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / ".cache" / "peers"
 SOURCES = ROOT / "bench" / "peers"
 
-AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+LOCAL = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_btl": "^tcp,openib",
+    "OMPI_MCA_osc": "sm",
+}
 UCX = {
     "OMPI_MCA_pml": "ucx",
     "OMPI_MCA_pml_ucx_tls": "any",
@@ -60,7 +65,7 @@ def build_rankwire() -> Path:
 
 def install(package: str, prefix: Path, **environment: str) -> None:
     if not (prefix / "bin" / "mpiexec").exists():
-        run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", package, **environment)
+        run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", package, "ucx", **environment)
 
 
 def is_stale(program: Path) -> bool:
@@ -84,7 +89,7 @@ def host_peers(ranks: int) -> Iterator[Contestant]:
             launch += ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
         for label, environment in settings.items():
             name = package.replace("=", " ") + label
-            yield Contestant(name, [*launch, str(program)], AS_ROOT | environment)
+            yield Contestant(name, [*launch, str(program)], LOCAL | environment)
 
 
 def gpu_peers(ranks: int, threads: bool, prefix: Path | None) -> Iterator[Contestant]:
@@ -104,7 +109,7 @@ def gpu_peers(ranks: int, threads: bool, prefix: Path | None) -> Iterator[Contes
         run("nvcc", SOURCES / "gpu.cu", *flags, "-o", program)
 
     launch = [str(prefix / "bin" / "mpiexec"), "-n", str(ranks), "--bind-to", "none", str(program)]
-    common = AS_ROOT | {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    common = LOCAL | {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
     common |= {"OMPI_MCA_opal_cuda_support": "true", "OMPI_MCA_btl": "self,sm"}
     nccl = [str(program), "nccl", str(ranks)] if threads else [*launch, "nccl", "1"]
     yield Contestant("NCCL", nccl, common | {"PEER_WINDOWS": "1"})

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -27,8 +28,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--sizes", help=f"as for rankwire bench (default: {SIZES})")
     add("--modes", help=f"as for rankwire bench (default: {MODES})")
     add("--situations", help=f"of threads, processes and mps (default: {SITUATIONS})")
+    add("--fixed-root", action="store_true", help="as for rankwire bench")
     add("--rounds", type=int, default=3, help="turns for each contestant (default: %(default)s)")
-    add("--only", default="", help="run only the peers whose names contain one of these words")
+    add("--only", default="", help="run only the peers whose names match this regular expression")
     add("--timeout", type=float, default=300, help="seconds for a turn (default: %(default)s)")
     add("--rankwire", type=Path, help="a built rankwire command to use")
     add("--gpu-peers", type=Path, help="a prefix with CUDA-aware Open MPI, and NCCL in nccl/")
@@ -69,12 +71,15 @@ def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> li
     command = [str(rankwire), "bench", arguments.operations, "--json", f"--ranks={ranks}"]
     command += [f"--memory={arguments.memory}", f"--sizes={arguments.sizes}"]
     command += [f"--mode={arguments.modes}", f"--batches={ENOUGH}", *["--threads"] * threads]
+    command += ["--fixed-root"] * arguments.fixed_root
     on_host = arguments.memory == "host"
     peers = host_peers(ranks) if on_host else gpu_peers(ranks, threads, arguments.gpu_peers)
-    chosen = [p for p in peers if any(word in p.name for word in arguments.only.split(","))]
+    chosen = [p for p in peers if re.search(arguments.only, p.name)]
     ours = Contestant(OURS, command)
     records: list[Record] = []
     with private_mps() if situation == "mps" else nullcontext({}) as environment:
+        if arguments.fixed_root:
+            environment = environment | {"PEER_FIXED_ROOT": "1"}
         for contestant in (ours, *chosen):
             contestant.environment = contestant.environment | environment
         for turn in range(arguments.rounds):

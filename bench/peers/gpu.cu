@@ -93,40 +93,43 @@ Call nccl_call(GpuApp& app, ncclComm_t all, const Shape& shape, const Operands& 
     const cudaStream_t stream = app.stream;
     const ncclDataType_t real = ncclFloat;
     auto sum = [=](const float* in, float* out, size_t count, cudaStream_t on) { MUST(ncclAllReduce(in, out, count, real, ncclSum, all, on)); };
-    if (shape.is({"barrier"})) return [=, word = app.allocate(1)] { sum(word, word, 1, stream); };
+    if (shape.is({"barrier"})) return [=, word = app.allocate(1)](int root) { sum(word, word, 1, stream); };
     float *in = operands.inputs[0], *out = operands.outputs[0], *second = operands.outputs.back();
     size_t n = shape.count;
 
-    if (shape.is({"broadcast"})) return [=] { MUST(ncclBroadcast(out, out, n, real, 0, all, stream)); };
-    if (shape.is({"all-reduce", "all-reduce-in-place"})) return [=] { sum(in, out, n, stream); };
-    if (shape.is({"reduce"})) return [=] { MUST(ncclReduce(in, out, n, real, ncclSum, 0, all, stream)); };
-    if (shape.is({"reduce-scatter"})) return [=] { MUST(ncclReduceScatter(in, out, n, real, ncclSum, all, stream)); };
-    if (shape.is({"all-gather"})) return [=] { MUST(ncclAllGather(in, out, n, real, all, stream)); };
-    if (shape.is({"gather"})) return [=] { MUST(ncclGather(in, out, n, real, 0, all, stream)); };
-    if (shape.is({"scatter"})) return [=] { MUST(ncclScatter(in, out, n, real, 0, all, stream)); };
-    if (shape.is({"all-to-all"})) return [=] { MUST(ncclAlltoAll(in, out, n, real, all, stream)); };
+    if (shape.is({"broadcast"})) return [=](int root) { MUST(ncclBroadcast(out, out, n, real, root, all, stream)); };
+    if (shape.is({"all-reduce", "all-reduce-in-place"})) return [=](int root) { sum(in, out, n, stream); };
+    if (shape.is({"reduce"})) return [=](int root) { MUST(ncclReduce(in, out, n, real, ncclSum, root, all, stream)); };
+    if (shape.is({"reduce-scatter"})) return [=](int root) { MUST(ncclReduceScatter(in, out, n, real, ncclSum, all, stream)); };
+    if (shape.is({"all-gather"})) return [=](int root) { MUST(ncclAllGather(in, out, n, real, all, stream)); };
+    if (shape.is({"gather"})) return [=](int root) { MUST(ncclGather(in, out, n, real, root, all, stream)); };
+    if (shape.is({"scatter"})) return [=](int root) { MUST(ncclScatter(in, out, n, real, root, all, stream)); };
+    if (shape.is({"all-to-all"})) return [=](int root) { MUST(ncclAlltoAll(in, out, n, real, all, stream)); };
     // NCCL cannot tell a host the counts, so for a migration it is given them for free.
     if (shape.is({"all-gather-varying", "gather-varying", "scatter-varying", "all-to-all-varying", "migrate"})) {
-        int to = !shape.sends(0) ? 0 : shape.gathers() ? 1 : shape.ranks, from = shape.receives(0) ? shape.output_blocks() : 0;
-        return [=, step = shape.input_blocks() > 1 ? n : 0] {
+        bool to_root = shape.gathers(), from_root = shape.scatters();
+        return [=, rank = shape.rank, ranks = shape.ranks, step = shape.input_blocks() > 1 ? n : 0](int root) {
+            auto linked = [=](int from, int to) { return (!from_root || from == root) && (!to_root || to == root); };
             MUST(ncclGroupStart());
-            for (int peer = 0; peer < to; peer++) MUST(ncclSend(in + peer * step, n, real, peer, all, stream));
-            for (int peer = 0; peer < from; peer++) MUST(ncclRecv(out + peer * n, n, real, peer, all, stream));
+            for (int peer = 0; peer < ranks; peer++) {
+                if (linked(rank, peer)) MUST(ncclSend(in + peer * step, n, real, peer, all, stream));
+                if (linked(peer, rank)) MUST(ncclRecv(out + (from_root ? 0 : peer * n), n, real, peer, all, stream));
+            }
             MUST(ncclGroupEnd());
         };
     }
     if (shape.is({"all-reduce-started", "all-reduce-planned"}))
-        return [=, &app] { app.follow(app.side, stream), sum(in, out, n, app.side), app.follow(stream, app.side); };
+        return [=, &app](int root) { app.follow(app.side, stream), sum(in, out, n, app.side), app.follow(stream, app.side); };
     if (shape.is({"all-reduce-batch"}))
-        return [=] {
+        return [=](int root) {
             MUST(ncclGroupStart());
             for (size_t i = 0; i < operands.inputs.size(); i++) sum(operands.inputs[i], operands.outputs[i], n, stream);
             MUST(ncclGroupEnd());
         };
-    if (shape.is({"all-reduce-arrays"})) return [=, &app] { app.add(out, second, n), sum(out, out, n, stream), app.copy(second, out, n); };
+    if (shape.is({"all-reduce-arrays"})) return [=, &app](int root) { app.add(out, second, n), sum(out, out, n, stream), app.copy(second, out, n); };
     if (shape.is({"broadcast-arrays"}))
-        return [=, &app] {
-            MUST(ncclBroadcast(out, out, n, real, 0, all, stream));
+        return [=, &app](int root) {
+            MUST(ncclBroadcast(out, out, n, real, root, all, stream));
             app.copy(second, out, n);
         };
     return {};
@@ -142,7 +145,7 @@ template <typename World> void run(World& world, bool nccl, ncclUniqueId id, cha
         return harness.run("own", true, [&](auto& shape, auto& operands) -> Call {
             Call call = mpi_call(app, shape, operands);
             if (!call) return call;
-            return [&app, call] { app.synchronize(), call(); };
+            return [&app, call](int root) { app.synchronize(), call(root); };
         });
     }
     ncclComm_t all;

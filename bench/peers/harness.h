@@ -23,8 +23,8 @@ struct Operands {
     std::vector<float*> inputs, outputs;
 };
 
-// Empty if the peer has no such operation.
-using Call = std::function<void()>;
+// It is given the root. Empty if the peer has no such operation.
+using Call = std::function<void(int)>;
 
 inline std::vector<std::string> split(const char* list) {
     std::vector<std::string> words;
@@ -39,10 +39,11 @@ inline double now() {
 
 // Fills the inputs, makes the call and checks the outputs.
 template <typename App> struct Step {
+    int root;
     std::vector<Pattern> fills;
     std::vector<std::pair<Pattern, float>> checks;
 
-    Step(const Shape& shape, const Operands& operands, float ripple) {
+    Step(const Shape& shape, const Operands& operands, float ripple) : root(shape.root) {
         for (int array = 0; array < shape.arrays(); array++) {
             if (shape.sends(array))
                 fills.push_back({operands.inputs[array], shape.count * shape.input_blocks(), nullptr, shape.rank + 1.0f, ripple, 0});
@@ -58,7 +59,7 @@ template <typename App> struct Step {
     void operator()(App& app, size_t number, const Call& call) const {
         float base = number % 64;
         for (Pattern pattern : fills) pattern.value += base, app.fill(pattern);
-        call();
+        call(root);
         for (auto [pattern, terms] : checks) pattern.value += base * terms, app.check(pattern);
     }
 };
@@ -117,11 +118,15 @@ template <typename App, typename World> struct Harness {
         }
         double slowest = 0, seconds;
         if (Call call = prepare(shape, operands)) {
-            Step<App> flat(shape, operands, 0), rippled(shape, operands, 1);
+            Step<App> rippled(shape, operands, 1);
+            std::vector<Step<App>> turns;
+            for (Shape turn = shape; turn.root < (getenv("PEER_FIXED_ROOT") ? 1 : shape.ranks); turn.root++) turns.emplace_back(turn, operands, 0);
+            size_t turn = 0;
+            auto next_turn = [&]() -> auto& { return turns[turn = turn + 1 < turns.size() ? turn + 1 : 0]; };
             for (auto& mode : modes) {
                 rippled(app, 1, call);
-                std::string timed = mode == "in-use" ? time(seconds, [&](size_t number) { flat(app, number, call); })
-                                                     : time(seconds, [&](size_t) { call(); });
+                std::string timed = mode == "in-use" ? time(seconds, [&](size_t number) { next_turn()(app, number, call); })
+                                                     : time(seconds, [&](size_t) { call(next_turn().root); });
                 rippled(app, 2, call);
                 slowest = std::max(slowest, seconds);
                 if (world.max(app.wrong()) != 0) {

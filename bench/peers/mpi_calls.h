@@ -38,49 +38,49 @@ struct MpiWorld {
 template <typename App> Call mpi_call(App& app, const Shape& shape, const Operands& operands) {
     const MPI_Comm all = MPI_COMM_WORLD;
     const MPI_Datatype real = MPI_FLOAT;
-    if (shape.is({"barrier"})) return [=] { MPI_Barrier(all); };
+    if (shape.is({"barrier"})) return [=](int root) { MPI_Barrier(all); };
     float *in = operands.inputs[0], *out = operands.outputs[0], *second = operands.outputs.back();
     int n = shape.count;
     std::vector<int> counts(shape.ranks, n), starts;
     for (int rank = 0; rank < shape.ranks; rank++) starts.push_back(rank * n);
 
-    if (shape.is({"broadcast"})) return [=] { MPI_Bcast(out, n, real, 0, all); };
-    if (shape.is({"all-reduce"})) return [=] { MPI_Allreduce(in, out, n, real, MPI_SUM, all); };
-    if (shape.is({"all-reduce-in-place"})) return [=] { MPI_Allreduce(MPI_IN_PLACE, out, n, real, MPI_SUM, all); };
-    if (shape.is({"reduce"})) return [=] { MPI_Reduce(in, out, n, real, MPI_SUM, 0, all); };
-    if (shape.is({"reduce-scatter"})) return [=] { MPI_Reduce_scatter_block(in, out, n, real, MPI_SUM, all); };
-    if (shape.is({"scan"})) return [=] { MPI_Scan(in, out, n, real, MPI_SUM, all); };
-    if (shape.is({"exclusive-scan"})) return [=] { MPI_Exscan(in, out, n, real, MPI_SUM, all); };
-    if (shape.is({"all-gather"})) return [=] { MPI_Allgather(in, n, real, out, n, real, all); };
-    if (shape.is({"gather"})) return [=] { MPI_Gather(in, n, real, out, n, real, 0, all); };
-    if (shape.is({"scatter"})) return [=] { MPI_Scatter(in, n, real, out, n, real, 0, all); };
-    if (shape.is({"all-to-all"})) return [=] { MPI_Alltoall(in, n, real, out, n, real, all); };
-    if (shape.is({"all-gather-varying"})) return [=] { MPI_Allgatherv(in, n, real, out, counts.data(), starts.data(), real, all); };
-    if (shape.is({"gather-varying"})) return [=] { MPI_Gatherv(in, n, real, out, counts.data(), starts.data(), real, 0, all); };
-    if (shape.is({"scatter-varying"})) return [=] { MPI_Scatterv(in, counts.data(), starts.data(), real, out, n, real, 0, all); };
+    if (shape.is({"broadcast"})) return [=](int root) { MPI_Bcast(out, n, real, root, all); };
+    if (shape.is({"all-reduce"})) return [=](int root) { MPI_Allreduce(in, out, n, real, MPI_SUM, all); };
+    if (shape.is({"all-reduce-in-place"})) return [=](int root) { MPI_Allreduce(MPI_IN_PLACE, out, n, real, MPI_SUM, all); };
+    if (shape.is({"reduce"})) return [=](int root) { MPI_Reduce(in, out, n, real, MPI_SUM, root, all); };
+    if (shape.is({"reduce-scatter"})) return [=](int root) { MPI_Reduce_scatter_block(in, out, n, real, MPI_SUM, all); };
+    if (shape.is({"scan"})) return [=](int root) { MPI_Scan(in, out, n, real, MPI_SUM, all); };
+    if (shape.is({"exclusive-scan"})) return [=](int root) { MPI_Exscan(in, out, n, real, MPI_SUM, all); };
+    if (shape.is({"all-gather"})) return [=](int root) { MPI_Allgather(in, n, real, out, n, real, all); };
+    if (shape.is({"gather"})) return [=](int root) { MPI_Gather(in, n, real, out, n, real, root, all); };
+    if (shape.is({"scatter"})) return [=](int root) { MPI_Scatter(in, n, real, out, n, real, root, all); };
+    if (shape.is({"all-to-all"})) return [=](int root) { MPI_Alltoall(in, n, real, out, n, real, all); };
+    if (shape.is({"all-gather-varying"})) return [=](int root) { MPI_Allgatherv(in, n, real, out, counts.data(), starts.data(), real, all); };
+    if (shape.is({"gather-varying"})) return [=](int root) { MPI_Gatherv(in, n, real, out, counts.data(), starts.data(), real, root, all); };
+    if (shape.is({"scatter-varying"})) return [=](int root) { MPI_Scatterv(in, counts.data(), starts.data(), real, out, n, real, root, all); };
     if (shape.is({"all-to-all-varying", "migrate"}))
-        return [=, learns = shape.is({"migrate"}), arriving = counts]() mutable {
+        return [=, learns = shape.is({"migrate"}), arriving = counts](int root) mutable {
             if (learns) MPI_Alltoall(counts.data(), 1, MPI_INT, arriving.data(), 1, MPI_INT, all);
             MPI_Alltoallv(in, counts.data(), starts.data(), real, out, arriving.data(), starts.data(), real, all);
         };
     if (shape.is({"all-reduce-batch"}))
-        return [=] {
+        return [=](int root) {
             for (size_t i = 0; i < operands.inputs.size(); i++) MPI_Allreduce(operands.inputs[i], operands.outputs[i], n, real, MPI_SUM, all);
         };
     if (shape.is({"all-reduce-arrays"}))
-        return [=, &app] {
+        return [=, &app](int root) {
             app.add(out, second, n);
             MPI_Allreduce(MPI_IN_PLACE, out, n, real, MPI_SUM, all);
             app.copy(second, out, n);
         };
     if (shape.is({"broadcast-arrays"}))
-        return [=, &app] {
-            MPI_Bcast(out, n, real, 0, all);
+        return [=, &app](int root) {
+            MPI_Bcast(out, n, real, root, all);
             app.copy(second, out, n);
         };
 #ifndef __CUDACC__  // Open MPI's non-blocking reductions do not take GPU memory.
     if (shape.is({"all-reduce-started"}))
-        return [=] {
+        return [=](int root) {
             MPI_Request request;
             MPI_Iallreduce(in, out, n, real, MPI_SUM, all, &request);
             MPI_Wait(&request, MPI_STATUS_IGNORE);
@@ -89,7 +89,7 @@ template <typename App> Call mpi_call(App& app, const Shape& shape, const Operan
     if (shape.is({"all-reduce-planned"})) {
         std::shared_ptr<MPI_Request> request(new MPI_Request, [](MPI_Request* done) { MPI_Request_free(done), delete done; });
         MPI_Allreduce_init(in, out, n, real, MPI_SUM, all, MPI_INFO_NULL, request.get());
-        return [=] { MPI_Start(request.get()), MPI_Wait(request.get(), MPI_STATUS_IGNORE); };
+        return [=](int root) { MPI_Start(request.get()), MPI_Wait(request.get(), MPI_STATUS_IGNORE); };
     }
 #endif
 #endif

@@ -11,6 +11,7 @@ struct Shape {
     int rank, ranks;
     // The floats in a block.
     size_t count;
+    int root = 0;
 
     bool is(std::initializer_list<const char*> names) const {
         return std::find(names.begin(), names.end(), operation) != names.end();
@@ -27,17 +28,17 @@ struct Shape {
     int input_blocks() const { return scatters() || exchanges() || is({"reduce-scatter"}) ? ranks : 1; }
     int output_blocks() const { return gathers() || exchanges() || is({"all-gather", "all-gather-varying"}) ? ranks : 1; }
 
-    bool sends(int array) const { return !(broadcasts() || scatters()) || (rank == 0 && array == 0); }
+    bool sends(int array) const { return !(broadcasts() || scatters()) || (rank == root && array == 0); }
 
     bool receives(int array) const {
         if (broadcasts()) return !sends(array);
-        if (gathers() || is({"reduce"})) return rank == 0;
+        if (gathers() || is({"reduce"})) return rank == root;
         return rank > 0 || !is({"exclusive-scan"});
     }
 
     // The first and one past the last of the ranks whose inputs make up a block of the output.
     std::pair<int, int> sources(int block) const {
-        if (broadcasts() || scatters()) return {0, 1};
+        if (broadcasts() || scatters()) return {root, root + 1};
         if (output_blocks() > 1) return {block, block + 1};
         return {0, is({"scan"}) ? rank + 1 : is({"exclusive-scan"}) ? rank : ranks};
     }

@@ -52,16 +52,16 @@ __noinline__ void add_product(u64* words, double a, double b) {
     add(words, sign * i64(product >> 53), exponent + 53);
 }
 
-// Adds all of the warp's terms.
+// Adds all of the warp's terms, whose lowest bits must be above the subnormal range.
 template <u32 N> void add_by_levels(u64* words, double (&terms)[N]) {
     for (;;) {
-        // One more than the largest exponent field, or 0 if nothing is left.
+        // The largest exponent field, which is 0 only if nothing is left.
         int top = 0;
 #pragma unroll
-        for (double term : terms) top = max(top, term == 0 ? 0 : exponent_field(term) + 1);
+        for (double term : terms) top = max(top, exponent_field(term));
         for (int lanes = 16; lanes > 0; lanes /= 2) top = max(top, __shfl_xor_sync(WARP, top, lanes));
         if (top == 0) return;
-        int unit = max(top - 1023 - 51, -1074);
+        int unit = top - 1022 - 51;
         double shifter = __hiloint2double((unit + 1075) << 20 | 1 << 19, 0);
         i64 units = 0;
 #pragma unroll
@@ -99,8 +99,8 @@ template <typename T, bool DOT> void accumulate(const Terms& input) {
             bool zero = a == 0 || b == 0;
             minus_zero |= zero && signs_differ(a, b);
             not_minus_zero |= !(zero && signs_differ(a, b));
-            // Outside this range, a shifter would overflow or a product's error underflow.
-            bool extreme = exponent_field(term) > 2000 || (TWO_TERMS && exponent_field(term) < 128 && !zero);
+            // Outside this range, a shifter would overflow, or an error or a remainder be subnormal.
+            bool extreme = exponent_field(term) > 2000 || (exponent_field(term) < 128 && !zero);
             if (extreme) add_product(words, a, b);
             terms[i] = extreme ? 0 : term;
             if (TWO_TERMS) terms[TERMS_PER_THREAD + i] = extreme ? 0 : fma(a, b, -term);

@@ -1,14 +1,17 @@
 // Runs a short program of transfers and barriers. src/gpu/program.rs writes the programs.
 //
 // A transfer is cut into tiles, which are dealt over the blocks. A barrier is across all blocks of
-// all parties: one block of each party stores the barrier's number in every party's flags.
+// all parties: each party has a rising flag in the memory of every other.
 
 #include "combine.cuh"
 
 constexpr u32 THREADS = 256;
-constexpr u32 TILE_BYTES = 8192;
+// A copy has half the sources, so it needs twice the tile to keep as many loads in flight.
+constexpr u32 REDUCE_TILE_BYTES = 8192, COPY_TILE_BYTES = 16384;
 constexpr u32 WORDS = 136;
 constexpr u32 MAX_RANKS = 64;
+// No grid has more blocks than this.
+constexpr u64 FLAG_STEP = 4096;
 
 // In the order of `Kind` in src/element.rs. Plain data is copied.
 enum class Kind : u8 {
@@ -41,6 +44,8 @@ struct Program {
     u64 leaders;
     u32 rank;
     u32 several_gpus;
+    // The call is this one launch on every party, and all their blocks fit on the GPU together.
+    u64 brief;
     u64 length;
     u64 words[WORDS];
 
@@ -60,36 +65,43 @@ u64 acquire(const Program& program, const u64* flag) {
     return value;
 }
 
-// Whether this block is the last of its grid to get here.
-bool arrives_last(const Program& program) {
-    __syncthreads();
-    if (gridDim.x == 1) return true;
-    bool last = false;
-    if (threadIdx.x == 0) {
-        fence(program);
-        last = atomicInc(&program.signals_of(program.rank)->arrived_blocks, gridDim.x - 1) == gridDim.x - 1;
-        if (last) fence(program);
+// Tells every party, from the first warp, that this block has reached barrier `number`. A party's
+// flag rises by FLAG_STEP once all its blocks have.
+void signal(const Program& program, u64 number, bool opens) {
+    auto for_each_flag = [&](auto act) {
+        for (u32 leader = threadIdx.x; leader < MAX_RANKS; leader += 32)
+            if (program.leaders >> leader & 1) act(&program.signals_of(leader)->flags[program.rank]);
+    };
+    // When a program starts, the stream's earlier work is complete, so one block can speak for all.
+    bool speaks = blockIdx.x == 0;
+    bool alone = opens && !program.brief;
+    if (alone && !speaks) return;
+    if (!opens || program.several_gpus) fence(program);
+    if (!program.several_gpus) {
+        u64 share = alone ? FLAG_STEP : speaks ? FLAG_STEP - (gridDim.x - 1) : 1;
+        return for_each_flag([&](u64* flag) { asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(flag), "l"(share) : "memory"); });
     }
-    return __syncthreads_or(last);
+    // Not every link between GPUs carries atomic operations, so the last block stores the flags.
+    if (!alone && gridDim.x > 1) {
+        u32* arrived = &program.signals_of(program.rank)->arrived_blocks;
+        if (!__any_sync(~0u, threadIdx.x == 0 && atomicInc(arrived, gridDim.x - 1) == gridDim.x - 1)) return;
+        fence(program);
+    }
+    for_each_flag([&](u64* flag) { *(volatile u64*)flag = number * FLAG_STEP; });
 }
 
 // False if the block is to stop: its work is over, or the group has a fault.
 bool barrier(const Program& program, u64 number, bool opens, bool closes) {
-    // When a program starts, the stream's earlier work is complete, so any block can say so.
-    bool signals = opens ? blockIdx.x == 0 : arrives_last(program);
-    if (closes && !signals) return false;
+    if (!opens) __syncthreads();
+    if (threadIdx.x < 32) signal(program, number, opens);
+    // One block is enough to hold back the stream.
+    if (closes && blockIdx.x != gridDim.x - 1) return false;
     u32 leader = threadIdx.x;
     bool faulted = false;
-    if (leader < MAX_RANKS && (program.leaders >> leader & 1)) {
-        if (signals) {
-            if (!opens || program.several_gpus) fence(program);
-            *(volatile u64*)&program.signals_of(leader)->flags[program.rank] = number;
-        }
-        // This party's own flag stands for its other blocks, where it matters what they have done.
-        bool awaited = leader != program.rank || !(opens || signals);
+    if (leader < MAX_RANKS && (program.leaders >> leader & 1) && !(leader == program.rank && (closes || (opens && !program.brief)))) {
         const u64* flag = &program.signals_of(program.rank)->flags[leader];
         // The fault word is in host memory, which is slow to read.
-        for (u32 looks = 1; awaited && !faulted && acquire(program, flag) < number; looks++)
+        for (u32 looks = 1; !faulted && acquire(program, flag) < number * FLAG_STEP; looks++)
             faulted = looks % 256 == 0 && *program.fault != 0;
     }
     return !__syncthreads_or(faulted);
@@ -109,14 +121,14 @@ struct Transfer {
 };
 
 // Works on `bytes` at `offset` with accesses of `ACCESS` bytes, past the first-level cache.
-template <typename Rule, int ACCESS> void run_tile(const Transfer transfer, u64 offset, u32 bytes) {
+template <typename Rule, int ACCESS, int WIDE_PACKS = 2> void run_tile(const Transfer transfer, u64 offset, u32 bytes) {
     using Item = typename Rule::Item;
     using Total = typename Rule::Total;
     using Access = typename Unit<ACCESS>::Type;
     constexpr int PACK = ACCESS > sizeof(Item) ? ACCESS : sizeof(Item);
     constexpr int LANES = PACK / sizeof(Item);
     // As many loads in flight as the registers allow.
-    constexpr int PACKS = LANES > 4 ? 1 : PACK == 16 ? 2 : 4;
+    constexpr int PACKS = LANES > 4 ? 1 : PACK == 16 ? WIDE_PACKS : 4;
     struct Pack { Access parts[PACK / ACCESS]; };
     struct Items { Item lanes[LANES]; };
 
@@ -185,7 +197,7 @@ struct Tile {
 
     void copy() const {
         Transfer one_source{transfer.addresses, 1, transfer.targets};
-        if (alignment == 16) run_tile<Copy<uint4>, 16>(one_source, offset, bytes);
+        if (alignment == 16) run_tile<Copy<uint4>, 16, 4>(one_source, offset, bytes);
         else if (alignment == 4) run_tile<Copy<u32>, 4>(one_source, offset, bytes);
         else run_tile<Copy<u8>, 1>(one_source, offset, bytes);
     }
@@ -214,6 +226,8 @@ struct Tile {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3) run_program(const __grid_constant__ Program program) {
+    // From sm_90 on, this is uncommented, and the kernel is launched ahead of its turn in the stream.
+    asm volatile("//sm_90 griddepcontrol.wait;" ::: "memory");
     u64 barriers = program.barriers;
     // Consecutive transfers start on different blocks, so that many small ones run side by side.
     u32 tile = blockIdx.x;
@@ -221,16 +235,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) run_program(const __gri
         Instruction instruction = bit_cast<Instruction>(program.words[at]);
         if (instruction.sources == 0) {
             if (!barrier(program, ++barriers, at == 0, at + 1 == program.length)) return;
+            // Every party's blocks are running, so the stream's next kernel cannot crowd them out.
+            if (program.brief) asm volatile("//sm_90 griddepcontrol.launch_dependents;" ::: "memory");
             tile = blockIdx.x;
             at++;
             continue;
         }
         u64 length = program.words[at + 1];
         Transfer transfer{&program.words[at + 2], instruction.sources, instruction.targets, instruction.reduction};
-        u32 tiles = (length + TILE_BYTES - 1) / TILE_BYTES;
+        bool copies = instruction.kind == Kind::Plain;
+        u64 tile_bytes = copies ? COPY_TILE_BYTES : REDUCE_TILE_BYTES;
+        u32 tiles = 1 + (copies ? (length - 1) / COPY_TILE_BYTES : (length - 1) / REDUCE_TILE_BYTES);
         for (; tile < tiles; tile += gridDim.x) {
-            u64 offset = u64(tile) * TILE_BYTES;
-            Tile{transfer, instruction.alignment, offset, u32(min(length - offset, u64(TILE_BYTES)))}.run(instruction.kind);
+            u64 offset = tile * tile_bytes;
+            Tile{transfer, instruction.alignment, offset, u32(min(length - offset, tile_bytes))}.run(instruction.kind);
         }
         tile -= tiles;
         at += 2 + instruction.sources + instruction.targets;

@@ -72,9 +72,12 @@ impl<'a> Region<'a> {
         if self.gpu().is_some() { Memory::Gpu } else { Memory::Host }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self) -> Result<()> {
-        self.storage().map_or(Ok(()), Storage::check)
+        match self.home {
+            Home::Buffer(storage) => storage.check(),
+            _ => Ok(()),
+        }
     }
 
     /// Whether two regions, each of its own type of element, share a byte.

@@ -92,7 +92,6 @@ impl Member {
     }
 
     /// Meets the others in the call that has been entered, and runs or queues its tasks.
-    #[inline(always)]
     pub fn execute(&mut self, tasks: &[Task], memory: Memory, stream: &Stream) -> Result<()> {
         match memory {
             Memory::Host => {

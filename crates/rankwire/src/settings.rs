@@ -16,14 +16,14 @@ pub(crate) struct Settings {
     pub gpu_link: GpuLink,
 }
 
-/// What to assume about the link between the GPUs of any two ranks.
+/// What to assume about the link between the GPUs of any two processes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum GpuLink {
     /// Ask the driver.
     Auto,
-    /// Treat every rank's GPU as a separate one, with peer access where the driver allows it.
+    /// Treat every process's GPU as a separate one, with peer access where the driver allows it.
     Peer,
-    /// Treat every rank's GPU as a separate one, with no peer access.
+    /// Treat every process's GPU as a separate one, with no peer access.
     Host,
 }
 

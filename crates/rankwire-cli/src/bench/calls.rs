@@ -5,7 +5,8 @@ use rankwire::{Buffer, Collective, DataMut, GpuSlice, Group, Memory, Result, Str
 
 use super::operation::{Operation::*, Shape};
 
-pub type Call = Box<dyn FnMut(&mut Group, &Stream) -> Result<()>>;
+/// It is given the root.
+pub type Call = Box<dyn FnMut(&mut Group, usize, &Stream) -> Result<()>>;
 
 /// A call that owns its arrays.
 pub struct Prepared {
@@ -113,14 +114,14 @@ pub fn prepare<A: Array>(
         outputs.push(output);
     }
     let call: Call = match shape.operation {
-        Barrier => Box::new(|world, stream| world.barrier(stream)),
-        AllReduceArrays => {
-            Box::new(move |world, stream| world.all_reduce_arrays(&mut outputs, Sum, &[stream; 2]))
-        }
-        BroadcastArrays => Box::new(move |world, stream| {
-            world.broadcast_arrays(&mut outputs, (0, 0), &[stream; 2])
+        Barrier => Box::new(|world, _, stream| world.barrier(stream)),
+        AllReduceArrays => Box::new(move |world, _, stream| {
+            world.all_reduce_arrays(&mut outputs, Sum, &[stream; 2])
         }),
-        AllReduceBatch => Box::new(move |world, stream| {
+        BroadcastArrays => Box::new(move |world, root, stream| {
+            world.broadcast_arrays(&mut outputs, (root, 0), &[stream; 2])
+        }),
+        AllReduceBatch => Box::new(move |world, _, stream| {
             let mut pairs = inputs
                 .iter()
                 .zip(&mut outputs)
@@ -138,32 +139,35 @@ fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) ->
     }
     let counts = vec![shape.count; shape.ranks];
     macro_rules! call {
-        ($method:ident($($argument:expr),+)) => {
-            Box::new(move |world, stream| world.$method($($argument,)+ stream))
+        ($method:ident($($argument:expr),+ $(; $root:ident)?)) => {
+            Box::new(move |world, _root, stream| {
+                $(let $root = _root;)?
+                world.$method($($argument,)+ $($root,)? stream)
+            })
         };
     }
     match shape.operation {
-        Broadcast => call!(broadcast(&mut output, 0)),
+        Broadcast => call!(broadcast(&mut output; root)),
         AllReduce => call!(all_reduce_into(&input, &mut output, Sum)),
         AllReduceInPlace => call!(all_reduce(&mut output, Sum)),
-        Reduce => call!(reduce_into(&input, &mut output, Sum, 0)),
+        Reduce => call!(reduce_into(&input, &mut output, Sum; root)),
         ReduceScatter => call!(reduce_scatter(&input, &mut output, Sum)),
         Scan => call!(scan(&input, &mut output, Sum)),
         ExclusiveScan => call!(exclusive_scan(&input, &mut output, Sum)),
         AllGather => call!(all_gather(&input, &mut output)),
-        Gather => call!(gather(&input, &mut output, 0)),
-        Scatter => call!(scatter(&input, &mut output, 0)),
+        Gather => call!(gather(&input, &mut output; root)),
+        Scatter => call!(scatter(&input, &mut output; root)),
         AllToAll => call!(all_to_all(&input, &mut output)),
         AllGatherVarying => call!(all_gather_varying(&input, &mut output, &counts)),
-        GatherVarying => call!(gather_varying(&input, &mut output, &counts, 0)),
-        ScatterVarying => call!(scatter_varying(&input, &counts, &mut output, 0)),
+        GatherVarying => call!(gather_varying(&input, &mut output, &counts; root)),
+        ScatterVarying => call!(scatter_varying(&input, &counts, &mut output; root)),
         AllToAllVarying => call!(all_to_all_varying(&input, &counts, &mut output, &counts)),
-        Migrate => Box::new(move |world, stream| {
+        Migrate => Box::new(move |world, _, stream| {
             output.migrate_from(&input, world, &counts, stream).map(drop)
         }),
         AllReduceStarted => {
             let mut data = Some((input, output));
-            Box::new(move |world, stream| {
+            Box::new(move |world, _, stream| {
                 let (returned, outcome) =
                     world.start(data.take().unwrap(), sum, stream).into_inner();
                 data = Some(returned);
@@ -172,7 +176,7 @@ fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) ->
         }
         AllReducePlanned => {
             let mut planned = world.plan((input, output), sum);
-            Box::new(move |world, stream| {
+            Box::new(move |world, _, stream| {
                 planned.start(world, stream);
                 planned.wait().map(drop)
             })
@@ -186,12 +190,12 @@ pub fn prepare_values(shape: Shape) -> Prepared {
     let mut input = vec![0f32; shape.count * shape.input_blocks()];
     let mut output = vec![0f32; shape.count * shape.output_blocks()];
     let addresses = vec![[input.as_mut_ptr() as usize, output.as_mut_ptr() as usize]];
-    let call = move |world: &mut Group, _: &Stream| {
+    let call = move |world: &mut Group, root: usize, _: &Stream| {
         let mut blocks: Vec<_> = input.chunks(shape.count).map(<[f32]>::to_vec).collect();
         match shape.operation {
             AllGatherValue => blocks = world.all_gather_value(&blocks[0])?,
             AllToAllValues => blocks = world.all_to_all_values(&blocks)?,
-            _ => world.broadcast_value(&mut blocks[0], 0)?,
+            _ => world.broadcast_value(&mut blocks[0], root)?,
         }
         output.chunks_mut(shape.count).zip(&blocks).for_each(|(to, from)| to.copy_from_slice(from));
         Ok(())

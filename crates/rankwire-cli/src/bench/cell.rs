@@ -123,8 +123,8 @@ pub fn measure(
     app: &mut App,
     clock: &mut Clock,
     shape: Shape,
-    interface: Interface,
-    mode: Mode,
+    (interface, mode): (Interface, Mode),
+    fixed_root: bool,
 ) -> Result<Cell> {
     use Operation::{AllGatherValue, AllToAllValues, BroadcastValue};
     let mut backing = Vec::new();
@@ -142,25 +142,26 @@ pub fn measure(
             calls::prepare::<GpuSlice<f32>>(world, Memory::Gpu, shape, &mut backing)?
         }
     };
-    let (flat, rippled) =
-        (Patterns::new(shape, &addresses, 0.0), Patterns::new(shape, &addresses, 1.0));
-    rippled.around(app, 1, |app| call(world, &app.stream))?;
-    let batches = match mode {
-        Mode::InUse => clock.batches(world, app, |world, app, step| {
-            flat.around(app, step, |app| call(world, &app.stream))
-        })?,
-        Mode::BackToBack => {
-            clock.batches(world, app, |world, app, _| Ok(call(world, &app.stream)?))?
+    let turn = |root| (root, Patterns::new(Shape { root, ..shape }, &addresses, 0.0));
+    let turns: Vec<_> =
+        if fixed_root { vec![turn(0)] } else { (0..shape.ranks).map(turn).collect() };
+    let (mut turns, rippled) = (turns.iter().cycle(), Patterns::new(shape, &addresses, 1.0));
+    let mut next_turn = || turns.next().expect("it cycles");
+    rippled.around(app, 1, |app| call(world, shape.root, &app.stream))?;
+    let batches = clock.batches(world, app, |world, app, step| match (mode, next_turn()) {
+        (Mode::InUse, (root, flat)) => {
+            flat.around(app, step, |app| call(world, *root, &app.stream))
         }
-    };
-    rippled.around(app, 2, |app| call(world, &app.stream))?;
+        (Mode::BackToBack, (root, _)) => Ok(call(world, *root, &app.stream)?),
+    })?;
+    rippled.around(app, 2, |app| call(world, shape.root, &app.stream))?;
     world.synchronize(&app.stream)?;
     app.verdict()?;
 
     let mut cell = Cell::new(shape, shape.count * size_of::<f32>(), interface, mode, batches);
     if mode == Mode::InUse {
-        cell.app_us =
-            clock.median_us(world, app, |_, app, step| flat.around(app, step, |_| Ok(())))?;
+        cell.app_us = clock
+            .median_us(world, app, |_, app, step| next_turn().1.around(app, step, |_| Ok(())))?;
         app.pardon()?;
     }
     drop((call, backing));

@@ -22,7 +22,7 @@ use crate::run;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// What to time: f32 sums and copies, with rank 0 as the root
+    /// What to time: f32 sums and copies
     #[arg(required = true, value_delimiter = ',', ignore_case = true)]
     operations: Vec<Operation>,
     /// How many ranks in all [default: 2, or as many as the launcher started]
@@ -43,6 +43,10 @@ pub struct Options {
     /// What happens between calls [default: in-use, and on a GPU back-to-back too]
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     mode: Vec<Mode>,
+    /// Keep rank 0 as the root, where ranks otherwise take turns. This times a stream of calls
+    /// that may overlap, and not the latency of one
+    #[arg(long)]
+    fixed_root: bool,
     /// How many timed batches each median is taken over
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
     batches: u16,
@@ -178,6 +182,7 @@ fn on_rank(options: &Options, world: &mut Group) -> Result<()> {
                 operation,
                 rank: world.rank(),
                 ranks: world.size(),
+                root: 0,
                 count: bytes / size_of::<f32>(),
             };
             let measured = measure(options, world, &mut app, &mut clock, shape);
@@ -238,6 +243,6 @@ fn measure(
     let choices =
         interfaces.iter().flat_map(|&interface| modes.iter().map(move |&mode| (interface, mode)));
     choices
-        .map(|(interface, mode)| cell::measure(world, app, clock, shape, interface, mode))
+        .map(|choice| cell::measure(world, app, clock, shape, choice, options.fixed_root))
         .collect()
 }

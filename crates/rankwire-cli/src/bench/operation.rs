@@ -36,12 +36,13 @@ pub enum Operation {
 
 use Operation::*;
 
-/// One rank's part in an operation whose root is rank 0.
+/// One rank's part in an operation.
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub operation: Operation,
     pub rank: usize,
     pub ranks: usize,
+    pub root: usize,
     /// The `f32` elements in a block.
     pub count: usize,
 }
@@ -61,7 +62,7 @@ impl Shape {
         }
     }
 
-    fn from_root(self) -> bool {
+    fn is_from_root(self) -> bool {
         matches!(
             self.operation,
             Broadcast | BroadcastArrays | BroadcastValue | Scatter | ScatterVarying
@@ -69,13 +70,13 @@ impl Shape {
     }
 
     pub fn sends(self, array: usize) -> bool {
-        !self.from_root() || (self.rank, array) == (0, 0)
+        !self.is_from_root() || (self.rank, array) == (self.root, 0)
     }
 
     pub fn receives(self, array: usize) -> bool {
         match self.operation {
             Broadcast | BroadcastArrays | BroadcastValue => !self.sends(array),
-            Reduce | Gather | GatherVarying => self.rank == 0,
+            Reduce | Gather | GatherVarying => self.rank == self.root,
             ExclusiveScan => self.rank > 0,
             _ => true,
         }
@@ -112,7 +113,7 @@ impl Shape {
     /// The ranks whose inputs make up a block of the output.
     pub fn sources(self, block: usize) -> Range<usize> {
         match self.operation {
-            _ if self.from_root() => 0..1,
+            _ if self.is_from_root() => self.root..self.root + 1,
             _ if self.output_blocks() > 1 => block..block + 1,
             Scan => 0..self.rank + 1,
             ExclusiveScan => 0..self.rank,

@@ -130,6 +130,10 @@ impl Gpu {
         self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     }
 
+    pub(crate) fn major_version(self) -> usize {
+        self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+    }
+
     pub(crate) fn under_mps(self) -> bool {
         self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED) != 0
     }

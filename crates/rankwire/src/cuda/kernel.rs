@@ -51,7 +51,7 @@ impl Module {
         unsafe {
             driver!(cuModuleGetFunction(&mut raw, self.raw as sys::CUmodule, name.as_ptr()))?
         };
-        Ok(Kernel { gpu: self.gpu, raw: raw as usize })
+        Ok(Kernel { gpu: self.gpu, raw: raw as usize, ahead: false })
     }
 }
 
@@ -60,6 +60,7 @@ impl Module {
 pub struct Kernel {
     gpu: Gpu,
     raw: usize,
+    ahead: bool,
 }
 
 impl Kernel {
@@ -89,24 +90,38 @@ impl Kernel {
         threads: u32,
         argument: &A,
     ) -> Result<()> {
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let launch = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: queue.raw,
+            attrs: &mut overlap,
+            numAttrs: self.ahead.into(),
+        };
         let mut arguments = [std::ptr::from_ref(argument).cast_mut().cast()];
-        let (kernel, arguments) = (self.raw as sys::CUfunction, arguments.as_mut_ptr());
         // SAFETY: the caller vouches for the kernel, and the driver copies the argument.
         unsafe {
-            driver!(cuLaunchKernel(
-                kernel,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                queue.raw,
-                arguments,
+            driver!(cuLaunchKernelEx(
+                &launch,
+                self.raw as sys::CUfunction,
+                arguments.as_mut_ptr(),
                 null_mut()
             ))
         }
+    }
+
+    /// Lets its launches overlap the end of the kernel before. It must wait for that by itself.
+    pub(crate) fn launched_ahead(self) -> Self {
+        Self { ahead: true, ..self }
     }
 
     /// How many blocks of `threads` threads the GPU runs at once.

@@ -246,7 +246,7 @@ impl Drop for Event {
     }
 }
 
-/// Raising and awaiting flags in stream order, with no kernel. A flag is a 64-bit word.
+/// Setting and awaiting flags in stream order, with no kernel. A flag is a 64-bit word.
 #[derive(Default)]
 pub(crate) struct FlagOps(Vec<sys::CUstreamBatchMemOpParams>);
 
@@ -254,29 +254,23 @@ pub(crate) struct FlagOps(Vec<sys::CUstreamBatchMemOpParams>);
 unsafe impl Send for FlagOps {}
 
 impl FlagOps {
-    /// Raises the flag once the stream's earlier writes can be seen.
-    pub fn raise(&mut self, flag: u64) {
-        self.write(flag, 1, sys::CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_DEFAULT);
-    }
-
-    /// Waits until any of the word is set, then lowers its low half.
-    pub fn consume(&mut self, flag: u64) {
-        let mut operation = Self::blank();
-        operation.waitValue.operation = sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WAIT_VALUE_64;
-        operation.waitValue.address = flag;
-        operation.waitValue.__bindgen_anon_1.value64 = 1;
-        operation.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
-        self.0.push(operation);
-        self.write(flag, 0, sys::CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER);
-    }
-
-    fn write(&mut self, flag: u64, value: u32, order: sys::CUstreamWriteValue_flags) {
+    /// Sets the low half of the word to `bits`, once the stream's earlier writes can be seen.
+    pub fn set(&mut self, flag: u64, bits: u32) {
         let mut operation = Self::blank();
         operation.writeValue.operation =
             sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_32;
         operation.writeValue.address = flag;
-        operation.writeValue.__bindgen_anon_1.value = value;
-        operation.writeValue.flags = order as u32;
+        operation.writeValue.__bindgen_anon_1.value = bits;
+        self.0.push(operation);
+    }
+
+    /// Waits until the word has any of `bits`, or any bit of its high half.
+    pub fn wait(&mut self, flag: u64, bits: u32) {
+        let mut operation = Self::blank();
+        operation.waitValue.operation = sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WAIT_VALUE_64;
+        operation.waitValue.address = flag;
+        operation.waitValue.__bindgen_anon_1.value64 = u64::MAX << 32 | u64::from(bits);
+        operation.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_AND as u32;
         self.0.push(operation);
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::program::{Peers, Writer, knob};
+use super::program::{Peers, Writer};
 use super::stage::Stage;
 use crate::Result;
 use crate::cuda::{FlagOps, Gpu, Pinned, Queue};
@@ -12,17 +12,21 @@ use crate::plan::{self, Mover, Place, Plan, Point, Schedule, Staging};
 use crate::sync::{Board, Seat};
 use crate::task::{Operands, Task};
 
-// A party's two relay flags. Only party 0 waits for the first, and only it raises the second.
+// A party's two relay flags. Only party 0 waits for the first, and only it sets the second.
 const ARRIVED: usize = 0;
 const RELEASED: usize = 1;
 
 /// A staged move is divided once each party would otherwise read this much from the others.
 const DIVIDE_BYTES: usize = 1 << 20;
+/// One rank's share of any direct plan for this many ranks fits in one program.
+const ONE_LAUNCH_RANKS: usize = 8;
 
 pub(super) struct Leader {
     party: usize,
     writer: Writer,
     flags: FlagOps,
+    /// Which bit of the flags the next barrier uses.
+    turn: u32,
     addresses: Vec<usize>,
     /// Counts windows, whose stages alternate.
     windows: u64,
@@ -70,6 +74,7 @@ impl Leader {
             party,
             writer,
             flags: FlagOps::default(),
+            turn: 0,
             addresses: Vec::new(),
             windows: 0,
             control,
@@ -85,14 +90,14 @@ impl Leader {
     pub unsafe fn queue(&mut self, work: &Work) -> Result<()> {
         let Work { topology, tasks, operands, stage, .. } = *work;
         let direct = stage.is_none();
-        let share = Operands::stage_share(tasks, Stage::bytes());
+        let share = Operands::stage_share(tasks, Stage::BYTES);
         let divided = |plan: &Plan| {
             plan.is_divisible()
                 && match topology.path {
                     _ if direct => true,
                     GpuPath::Fused => {
                         (plan.reduces() || topology.parties > 2)
-                            && plan.longest_block() * (plan.ranks - 1) >= knob(3, DIVIDE_BYTES)
+                            && plan.longest_block() * (plan.ranks - 1) >= DIVIDE_BYTES
                     }
                     // Spares the other parties a kernel, and the GPU a change of context.
                     _ => plan.reduces(),
@@ -118,8 +123,16 @@ impl Leader {
             let sharers = if direct && divided(plan) { topology.workers } else { 1 };
             plan.longest_block() * plan.input_blocks().max(plan.output_blocks()) / sharers
         };
+        let load = tasks.iter().map(load).sum();
+        if topology.path == GpuPath::Fused
+            && direct
+            && !topology.threaded
+            && matches!(tasks, [task] if task.inputs.len() == 1 && task.plan.ranks <= ONE_LAUNCH_RANKS)
+        {
+            self.writer.is_one_launch(load);
+        }
         let mut mover = GpuMover {
-            long: self.writer.is_long(tasks.iter().map(load).sum()),
+            long: self.writer.is_long(load, direct),
             one_worker: topology.workers == 1
                 && (direct || tasks.iter().all(|task| divided(&task.plan))),
             leader: self,
@@ -154,18 +167,19 @@ impl GpuMover<'_> {
     }
 
     /// Half of a barrier between streams: the other parties signal party 0, or it signals them.
-    /// A flag is not raised again before its waiter has answered, so no signal is lost.
+    /// A flag is not set again before its waiter has answered, so two bits in turn are enough.
     fn relay(&mut self, which: usize) {
-        let Leader { party, flags, control, board, .. } = &mut *self.leader;
+        let Leader { party, flags, turn, control, board, .. } = &mut *self.leader;
         let control = control.as_ref().expect("there are several parties");
         let others = if *party == 0 { 1..self.work.topology.parties } else { *party..*party + 1 };
         for flag in others.map(|other| control.address(board.relay_flag(other, which))) {
             if (*party == 0) == (which == RELEASED) {
-                flags.raise(flag)
+                flags.set(flag, 1 << *turn)
             } else {
-                flags.consume(flag)
+                flags.wait(flag, 1 << *turn)
             }
         }
+        *turn ^= u32::from(which == RELEASED);
     }
 }
 

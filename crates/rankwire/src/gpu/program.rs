@@ -1,12 +1,18 @@
 //! Writes and launches programs for kernels/program.cu, whose constants and layouts these match.
 
+use std::sync::LazyLock;
+
 use crate::cuda::{Gpu, Kernel, Module, Queue};
 use crate::element::Kind;
 use crate::membership::topology::MAX_GPU_RANKS;
 use crate::{Reduction, Result};
 
 const THREADS: u32 = 256;
-const TILE_BYTES: usize = 8 << 10;
+const REDUCE_TILE_BYTES: usize = 8 << 10;
+const COPY_TILE_BYTES: usize = 16 << 10;
+/// A kernel whose blocks wait is given at most this many tiles for each.
+const PASSES: usize = 8;
+const MOST_BLOCKS: usize = 2048;
 const WORDS: usize = 2 * MAX_GPU_RANKS + 8;
 const WIDE: usize = 16;
 /// The room that a party's `Signals` need.
@@ -28,6 +34,7 @@ pub(super) struct Peers {
 struct Program {
     barriers: u64,
     peers: Peers,
+    brief: usize,
     length: usize,
     words: [u64; WORDS],
 }
@@ -35,45 +42,54 @@ struct Program {
 pub(crate) struct Writer {
     kernel: Kernel,
     program: Program,
-    /// The barriers in the program, and where the first one ends.
     barriers: u64,
-    first_barrier_end: Option<usize>,
+    /// Where the last barrier ends, until something follows it.
+    barrier_end: Option<usize>,
+    /// How many blocks the program may have, given the barriers at which they all wait.
+    block_limit: usize,
     /// The tiles since the last barrier, and the most between any two.
     tiles: usize,
     most_tiles: usize,
-    /// The most blocks that may wait. It leaves room for every party's kernel twice over.
-    waiting_blocks: usize,
-}
-
-pub(super) fn knob(index: usize, default: usize) -> usize {
-    static KNOBS: std::sync::LazyLock<Vec<Option<usize>>> = std::sync::LazyLock::new(|| {
-        (0..8)
-            .map(|i| std::env::var(format!("KNOB{i}")).ok().and_then(|v| v.parse().ok()))
-            .collect()
-    });
-    KNOBS[index].unwrap_or(default)
+    /// The limits for a barrier that starts a program, which needs one block of every party to be
+    /// running, and for a later one, which needs them all. Both allow for a second group at work.
+    waiting_blocks: [usize; 2],
 }
 
 impl Writer {
     /// `crowd` parties share the GPU.
     pub(super) fn new(gpu: Gpu, peers: Peers, crowd: usize) -> Result<Self> {
         static PTX: &str = include_str!("../../kernels/program.ptx");
-        let kernel = Module::shared(gpu, PTX)?.kernel("run_program")?;
+        static SM_90_PTX: LazyLock<String> =
+            LazyLock::new(|| PTX.replace(".target sm_70", ".target sm_90").replace("//sm_90 ", ""));
+        let is_sm_90 = gpu.major_version() >= 9;
+        let kernel =
+            Module::shared(gpu, if is_sm_90 { &SM_90_PTX } else { PTX })?.kernel("run_program")?;
+        let resident = kernel.resident_blocks(THREADS)?;
         Ok(Self {
-            kernel,
-            program: Program { barriers: 0, peers, length: 0, words: [0; WORDS] },
+            kernel: if is_sm_90 && peers.leaders != 0 { kernel.launched_ahead() } else { kernel },
+            program: Program { barriers: 0, peers, brief: 0, length: 0, words: [0; WORDS] },
             barriers: 0,
-            first_barrier_end: None,
+            barrier_end: None,
+            block_limit: MOST_BLOCKS,
             tiles: 0,
             most_tiles: 0,
-            waiting_blocks: (kernel.resident_blocks(THREADS)? / (knob(0, 2) * crowd)).max(1),
+            waiting_blocks: [(resident - 1) / (2 * (crowd - 1).max(1)), resident / (2 * crowd)]
+                .map(|blocks| blocks.clamp(1, MOST_BLOCKS)),
         })
     }
 
     /// Whether `bytes` of work is too much for the blocks that may wait. Such work is faster in
     /// launches of its own, which end at each barrier and so can be of any size.
-    pub(super) fn is_long(&self, bytes: usize) -> bool {
-        bytes > knob(1, 4) * self.waiting_blocks * TILE_BYTES
+    pub(super) fn is_long(&self, bytes: usize, direct: bool) -> bool {
+        bytes > PASSES * self.waiting_blocks[usize::from(!direct)] * REDUCE_TILE_BYTES
+    }
+
+    /// Declares that every party does the call, of `bytes` of work, in one launch. If all their
+    /// blocks fit on the GPU together, the stream's next kernel may then start to launch early.
+    pub(super) fn is_one_launch(&mut self, bytes: usize) {
+        if bytes <= self.waiting_blocks[1] * REDUCE_TILE_BYTES {
+            (self.program.brief, self.block_limit) = (1, self.waiting_blocks[1]);
+        }
     }
 
     /// Adds a copy, or a reduction of elements of some kind and size.
@@ -118,7 +134,11 @@ impl Writer {
             self.push(u64::from_le_bytes(instruction.map(|field| field as u8)));
             self.push(part.len() as u64);
             addresses.iter().for_each(|address| self.push((address + part.start) as u64));
-            self.tiles += part.len().div_ceil(TILE_BYTES);
+            self.tiles += part.len().div_ceil(if rule.is_some() {
+                REDUCE_TILE_BYTES
+            } else {
+                COPY_TILE_BYTES
+            });
             self.most_tiles = self.most_tiles.max(self.tiles);
         }
         Ok(())
@@ -130,13 +150,17 @@ impl Writer {
         // SAFETY: the caller's promise is the same.
         unsafe { self.make_room(queue, 1)? };
         self.push(0);
-        self.first_barrier_end.get_or_insert(self.program.length);
+        self.barrier_end = Some(self.program.length);
         self.barriers += 1;
         self.tiles = 0;
         Ok(())
     }
 
     fn push(&mut self, word: u64) {
+        // At a barrier that ends the program, only one block waits.
+        if let Some(end) = self.barrier_end.take() {
+            self.block_limit = self.block_limit.min(self.waiting_blocks[usize::from(end > 1)]);
+        }
         self.program.words[self.program.length] = word;
         self.program.length += 1;
     }
@@ -156,15 +180,14 @@ impl Writer {
         if self.program.length == 0 {
             return Ok(());
         }
-        // At a barrier that ends the program, only the last block waits.
-        let all_wait = self.first_barrier_end.take().is_some_and(|end| end < self.program.length);
-        let blocks =
-            self.most_tiles.clamp(1, if all_wait { self.waiting_blocks } else { knob(2, 2048) });
+        let blocks = self.most_tiles.clamp(1, self.block_limit);
+
         // SAFETY: `Program` matches the kernel's parameter, and the caller vouches for its contents.
         let launched =
             unsafe { self.kernel.launch_on(queue, blocks as u32, THREADS, &self.program) };
         self.program.barriers += std::mem::take(&mut self.barriers);
-        (self.program.length, self.tiles, self.most_tiles) = (0, 0, 0);
+        (self.program.length, self.program.brief, self.tiles, self.most_tiles) = (0, 0, 0, 0);
+        (self.barrier_end, self.block_limit) = (None, MOST_BLOCKS);
         launched
     }
 }

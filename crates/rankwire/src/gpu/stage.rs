@@ -14,14 +14,12 @@ pub(super) enum Stage {
 }
 
 impl Stage {
-    pub fn bytes() -> usize {
-        super::program::knob(4, 32) << 20
-    }
+    pub const BYTES: usize = 32 << 20;
 
     /// Collective: it fails on all ranks or none.
     pub fn new(seat: &mut Seat, gpu: Gpu, topology: &Topology) -> Result<Self> {
-        let both = 2 * Self::bytes() as u128;
-        if topology.path != GpuPath::ThroughHost {
+        let both = 2 * Self::BYTES as u128;
+        if topology.path != GpuPath::ThroughHost && std::env::var_os("KNOB7").is_none() {
             return GpuMemory::new(seat, gpu, topology, both).map(Self::Gpu);
         }
         let memory = HostMemory::new(seat, both)?;
@@ -36,6 +34,6 @@ impl Stage {
             Self::Gpu(memory) => memory.address(rank) as usize,
             Self::Host(pinned, memory) => pinned.address(memory.address(rank)) as usize,
         };
-        first + (window % 2) as usize * Self::bytes()
+        first + (window % 2) as usize * Self::BYTES
     }
 }

@@ -14,7 +14,6 @@ use crate::{Locatable, Located, Number, Reduction};
 
 /// The addresses and length of one reduction. A target is either one of the sources or apart from
 /// all of them.
-#[derive(Clone, Copy)]
 pub(crate) struct Lanes<'a> {
     pub sources: &'a [*const u8],
     pub targets: &'a [*mut u8],
@@ -22,7 +21,7 @@ pub(crate) struct Lanes<'a> {
 }
 
 /// Takes a user's closure, if there is one. False if that panicked.
-type Combine = unsafe fn(*const (), Lanes) -> bool;
+type Combine = unsafe fn(*const (), &Lanes) -> bool;
 
 /// How elements of type `T` are combined: a [`Reduction`], or on host memory a reference to a
 /// `Fn(T, T) -> T`. That is applied in rank order, so it need be neither commutative nor
@@ -42,7 +41,7 @@ pub struct Reducer<'a> {
 }
 
 impl<'a, T: Number> Reduce<'a, T> for Reduction {
-    #[inline]
+    #[inline(always)]
     fn erase(self) -> Reducer<'a> {
         let combine = builtin(Kind::of::<T>(), self);
         Reducer { builtin: Some(self), combine, closure: std::ptr::null(), borrow: PhantomData }
@@ -79,10 +78,16 @@ impl Reducer<'_> {
     /// # Safety
     /// The lanes must be valid, hold whole elements of the reducer's type, and have a source.
     #[inline]
-    pub(crate) unsafe fn apply(&self, lanes: Lanes) -> bool {
+    pub(crate) unsafe fn apply(&self, lanes: &Lanes) -> bool {
         // SAFETY: the closure is still borrowed, and the caller vouches for the lanes.
         self.combine.is_some_and(|combine| unsafe { combine(self.closure, lanes) })
     }
+}
+
+/// Gives a closure its signature.
+#[inline(always)]
+fn merging<Total>(merge: impl Fn(Total, Total) -> Total) -> impl Fn(Total, Total) -> Total {
+    merge
 }
 
 /// A `Combine` that accumulates items of type `$item` as `$total`.
@@ -90,7 +95,13 @@ macro_rules! rule {
     ($item:ty => $total:ty, $merge:expr, $finish:expr) => {
         // SAFETY: the caller of a `Combine` vouches for the lanes.
         Some(|_, lanes| unsafe {
-            fold::<$item, $total>(lanes, $merge, move |total| $finish(total, lanes.sources.len()));
+            let (merge, finish) = (merging::<$total>($merge), move |total| $finish(total, lanes.sources.len()));
+            // A few items are done before a vectorised version has been picked and set up.
+            if lanes.bytes <= 4 * size_of::<$item>() {
+                fold_blocks::<$item, $total, 1>(lanes, 0, &merge, &finish);
+            } else {
+                fold::<$item, $total>(lanes, merge, finish);
+            }
             true
         })
     };
@@ -99,6 +110,7 @@ macro_rules! rule {
     };
 }
 
+#[inline(always)]
 fn builtin(kind: Kind, reduction: Reduction) -> Option<Combine> {
     let complex = matches!(reduction, Reduction::Sum | Reduction::Average);
     match kind {
@@ -125,6 +137,7 @@ fn builtin(kind: Kind, reduction: Reduction) -> Option<Combine> {
 }
 
 /// The integer reductions that depend on the sign.
+#[inline(always)]
 fn ordered<
     T: Ord + Widens<Wide>,
     Wide: Copy + Add<Output = Wide> + Div<Output = Wide> + From<u16>,
@@ -142,6 +155,7 @@ fn ordered<
 }
 
 /// The integer reductions that do not.
+#[inline(always)]
 fn wrapping<T>(reduction: Reduction) -> Option<Combine>
 where
     T: Copy + Eq + From<bool> + BitAnd<Output = T> + BitOr<Output = T> + BitXor<Output = T>,
@@ -165,6 +179,7 @@ where
     }
 }
 
+#[inline(always)]
 fn float<T: Widens<R>, R: Real>(reduction: Reduction) -> Option<Combine> {
     match reduction {
         Reduction::Sum => rule!(T => R, R::add, R::canonical),
@@ -312,7 +327,7 @@ fn convert<A: Copy, B, const N: usize>(from: &[A; N], to: &mut [B; N], convert: 
 /// As for `Reducer::apply`.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl+avx512vbmi2", "x86_64+avx2"))]
 unsafe fn fold<T: Widens<Total>, Total: Copy>(
-    lanes: Lanes,
+    lanes: &Lanes,
     merge: impl Fn(Total, Total) -> Total,
     finish: impl Fn(Total) -> Total,
 ) {
@@ -330,7 +345,7 @@ unsafe fn fold<T: Widens<Total>, Total: Copy>(
 /// As for `Reducer::apply`.
 #[inline(always)]
 unsafe fn fold_blocks<T: Widens<Total>, Total: Copy, const N: usize>(
-    Lanes { sources, targets, bytes }: Lanes,
+    &Lanes { sources, targets, bytes }: &Lanes,
     mut at: usize,
     merge: &impl Fn(Total, Total) -> Total,
     finish: &impl Fn(Total) -> Total,

@@ -27,7 +27,6 @@ pub(crate) struct Executor {
 }
 
 /// Room for the addresses of a transfer.
-#[derive(Default)]
 struct LaneLists {
     sources: Vec<*const u8>,
     targets: Vec<*mut u8>,
@@ -39,7 +38,7 @@ unsafe impl Send for LaneLists {}
 impl LaneLists {
     /// # Safety
     /// The addresses must be valid for `bytes`, and a target either a source or apart from them all.
-    #[inline]
+    #[inline(always)]
     unsafe fn transfer(
         &mut self,
         reducer: Option<&Reducer>,
@@ -55,18 +54,31 @@ impl LaneLists {
                 .for_each(|target| unsafe { target.copy_from_nonoverlapping(source, bytes) });
             return Ok(());
         };
-        self.sources.clear();
-        self.sources.extend(sources);
-        self.targets.clear();
-        self.targets.extend(targets);
+        let lanes = Lanes {
+            sources: fill(&mut self.sources, sources),
+            targets: fill(&mut self.targets, targets),
+            bytes,
+        };
         // SAFETY: the caller vouches for the addresses, and plans cut only between elements.
-        match unsafe {
-            reducer.apply(Lanes { sources: &self.sources, targets: &self.targets, bytes })
-        } {
+        match unsafe { reducer.apply(&lanes) } {
             true => Ok(()),
             false => Err(Error::invalid("reduction", "panicked")),
         }
     }
+}
+
+/// Unlike `clear` and `extend`, this is short enough to inline.
+#[inline(always)]
+fn fill<T>(list: &mut Vec<T>, items: impl Iterator<Item = T>) -> &[T] {
+    let mut len = 0;
+    for item in items {
+        match list.get_mut(len) {
+            Some(slot) => *slot = item,
+            None => list.push(item),
+        }
+        len += 1;
+    }
+    &list[..len]
 }
 
 impl Executor {
@@ -74,14 +86,24 @@ impl Executor {
         Self {
             party_of: (0..ranks).collect(),
             operands: Operands::default(),
-            lanes: LaneLists::default(),
+            lanes: LaneLists {
+                sources: vec![std::ptr::null(); ranks],
+                targets: vec![std::ptr::null_mut(); ranks],
+            },
         }
     }
 
     /// Meets the other ranks and runs the tasks.
-    #[inline(always)]
     pub fn run(&mut self, seat: &mut Seat, tasks: &[Task]) -> Result<()> {
-        let Some(total) = small_total(tasks) else { return self.run_scheduled(seat, tasks) };
+        match tasks.iter().map(Task::small_bytes).sum() {
+            Some(total @ ..=SMALL_BYTES) => self.run_small(seat, tasks, total),
+            _ => self.run_scheduled(seat, tasks),
+        }
+    }
+
+    /// As `run`, for tasks whose `small_bytes` add up to `total`.
+    #[inline(always)]
+    pub fn run_small(&mut self, seat: &mut Seat, tasks: &[Task], total: usize) -> Result<()> {
         let (rank, round) = (seat.rank(), seat.round() + 1);
         let mut offset = 0;
         for task in tasks {
@@ -137,8 +159,7 @@ impl Executor {
         Ok(())
     }
 
-    /// As `run`, for tasks of any size.
-    pub fn run_scheduled(&mut self, seat: &mut Seat, tasks: &[Task]) -> Result<()> {
+    fn run_scheduled(&mut self, seat: &mut Seat, tasks: &[Task]) -> Result<()> {
         let outcome = self.follow_schedule(seat, tasks);
         // After a fault, peers that have not noticed it yet may still be writing.
         if let Err(
@@ -189,32 +210,21 @@ impl Executor {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn input_bytes(task: &Task) -> usize {
     task.plan.longest_block() * task.plan.input_blocks()
 }
 
-/// The length of the inputs together, if the tasks are best done in a single round.
-#[inline(always)]
-fn small_total(tasks: &[Task]) -> Option<usize> {
-    let mut total = 0;
-    for task @ Task { plan, .. } in tasks {
-        let bytes = input_bytes(task);
-        let read_by_each = if plan.reduces() && plan.is_divisible() {
-            bytes.saturating_mul(plan.ranks - 1)
-        } else {
-            0
-        };
-        total += bytes;
-        if total > SMALL_BYTES
-            || bytes > TINY_BYTES && read_by_each > SMALL_BYTES
-            || task.inputs.len() > 1
-            || plan.varies()
-        {
-            return None;
-        }
+impl Task<'_> {
+    /// The length of an input, if the task is best done in a single round.
+    #[inline(always)]
+    pub fn small_bytes(&self) -> Option<usize> {
+        let (plan, bytes) = (&self.plan, input_bytes(self));
+        let divides = plan.reduces() && plan.is_divisible() && bytes > TINY_BYTES;
+        let limit =
+            if divides { SMALL_BYTES / plan.ranks.saturating_sub(1).max(1) } else { SMALL_BYTES };
+        (bytes <= limit && self.inputs.len() == 1 && !plan.varies()).then_some(bytes)
     }
-    Some(total)
 }
 
 struct HostMover<'a> {

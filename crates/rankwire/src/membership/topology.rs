@@ -67,11 +67,12 @@ impl Topology {
     pub fn choose(sites: &[Site], link: GpuLink) -> Self {
         let ranks = 0..sites.len();
         let first = |same: &dyn Fn(usize) -> bool| ranks.clone().find(|&rank| same(rank)).unwrap();
-        let gpu_of: Vec<_> = (ranks.clone())
-            .map(|rank| match link {
-                GpuLink::Auto => first(&|other| sites[other].uuid == sites[rank].uuid),
-                GpuLink::Peer | GpuLink::Host => rank,
-            })
+        let share_a_gpu = |a: &Site, b: &Site| {
+            a.uuid == b.uuid && (link == GpuLink::Auto || a.process == b.process)
+        };
+        let gpu_of: Vec<_> = ranks
+            .clone()
+            .map(|rank| first(&|other| share_a_gpu(&sites[other], &sites[rank])))
             .collect();
         let leader_of: Vec<_> = (ranks.clone())
             .map(|rank| {

@@ -4,9 +4,10 @@ use std::slice::from_ref;
 
 use super::{Collective, Root};
 use crate::call::{Call, Operation};
+use crate::element::Element;
 use crate::plan::{Blocks, Plan};
 use crate::task::Task;
-use crate::{Error, Memory, Result};
+use crate::{Error, Memory, Reduction, Result};
 
 /// A reduction is cut between elements, so one from every rank must fit in a stage.
 const LARGEST_REDUCED_ELEMENT: usize = 256;
@@ -44,6 +45,12 @@ impl Collective<'_> {
         self.send_counts.is_some() || self.receive_counts.is_some()
     }
 
+    /// Whether it needs no round of its own to find counts or a root.
+    #[inline(always)]
+    pub(super) fn is_simple(&self) -> bool {
+        !self.varies() && !matches!(self.root, Some(Root::Me(_)))
+    }
+
     /// The elements in a block, from the argument that every rank has a use for.
     #[inline(always)]
     fn count(&self, pattern: &Plan) -> usize {
@@ -62,8 +69,10 @@ impl Collective<'_> {
     /// The fingerprint, but for the count.
     #[inline(always)]
     pub(super) fn uncounted_call(&self) -> Call {
-        let call = Call::new(self.operation).of(self.element).memory(self.memory());
-        let call = self.reducer.map_or(call, |reducer| call.reduction(reducer.builtin));
+        let mut call = Call::new(self.operation).of(self.element).memory(self.memory());
+        if let Some(reducer) = &self.reducer {
+            call = call.reduction(reducer.builtin);
+        }
         if self.root.is_some() { call.root(self.root()) } else { call }
     }
 
@@ -73,8 +82,19 @@ impl Collective<'_> {
     }
 
     /// The task of a collective whose blocks are all of one length.
-    #[inline(always)]
     pub(crate) fn task(&self, rank: usize, ranks: usize) -> Result<Task<'_>> {
+        self.check_equal(rank, ranks).map(|()| self.unchecked_task(ranks))
+    }
+
+    #[inline(always)]
+    pub(super) fn unchecked_task(&self, ranks: usize) -> Task<'_> {
+        let pattern = self.pattern(ranks);
+        let bytes = self.count(&pattern) * self.element.size;
+        self.task_of(pattern.with(Blocks::Equal(bytes)))
+    }
+
+    #[inline(always)]
+    pub(super) fn check_equal(&self, rank: usize, ranks: usize) -> Result<()> {
         let pattern = self.pattern(ranks);
         self.check(rank, &pattern)?;
         let count = self.count(&pattern);
@@ -84,7 +104,7 @@ impl Collective<'_> {
         if pattern.receives(rank) {
             check_length("output", self.output.len, pattern.output_blocks(), count)?;
         }
-        Ok(self.task_of(pattern.with(Blocks::Equal(count * self.element.size))))
+        Ok(())
     }
 
     #[inline(always)]
@@ -102,10 +122,7 @@ impl Collective<'_> {
         if let Some(reducer) = &self.reducer {
             match reducer.builtin {
                 Some(reduction) if !reducer.applies() => {
-                    return Err(Error::invalid(
-                        "reduction",
-                        format_args!("is {reduction:?}, which does not apply to {}", self.element),
-                    ));
+                    return Err(does_not_apply(reduction, self.element));
                 }
                 None if self.memory() == Memory::Gpu => {
                     return Err(Error::invalid(
@@ -151,6 +168,11 @@ impl Collective<'_> {
         }
         Ok(())
     }
+}
+
+#[cold]
+fn does_not_apply(reduction: Reduction, element: Element) -> Error {
+    Error::invalid("reduction", format_args!("is {reduction:?}, which does not apply to {element}"))
 }
 
 #[cold]

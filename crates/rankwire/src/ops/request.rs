@@ -3,8 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::Collective;
 use super::backlog::{Backlog, Job};
-use super::{Collective, Root};
 use crate::call::Operation;
 use crate::cuda::{Mark, Queue};
 use crate::member::Member;
@@ -232,11 +232,11 @@ impl Member {
     /// Checks and prepares a collective without moving data.
     fn rehearse(&mut self, collective: &Collective) -> Result<()> {
         let (rank, ranks) = (self.seat.rank(), self.seat.size());
-        let fixed = !collective.varies() && !matches!(collective.root, Some(Root::Me(_)));
+        let fixed = collective.is_simple();
         let call = if fixed { collective.call(ranks) } else { collective.uncounted_call() };
         self.seat.enter_batch(Operation::Rehearse, std::iter::once(call))?;
         self.seat.agree(if fixed {
-            collective.task(rank, ranks).map(drop)
+            collective.check_equal(rank, ranks)
         } else {
             collective.check(rank, &collective.pattern(ranks))
         })?;

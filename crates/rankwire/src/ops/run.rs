@@ -13,11 +13,24 @@ impl Group {
     /// Runs one collective.
     #[inline(always)]
     pub fn run(&mut self, collective: Collective, stream: &Stream) -> Result<()> {
-        self.member()?.map_or(
-            Ok(()),
-            #[inline(always)]
-            |member| member.run(collective, stream),
-        )
+        let Some(member) = self.member()? else { return Ok(()) };
+        // Inlined, and with nothing in it that takes the collective's address, this part folds down
+        // to the few instructions that one operation needs.
+        let (rank, ranks) = (member.seat.rank(), member.seat.size());
+        if stream.gpu().is_none()
+            && collective.is_simple()
+            && collective.memory() == Memory::Host
+            && collective.check_equal(rank, ranks).is_ok()
+            && let Some(total) = collective.unchecked_task(ranks).small_bytes()
+        {
+            member.seat.enter(collective.call(ranks))?;
+            return member.host.run_small(
+                &mut member.seat,
+                &[collective.unchecked_task(ranks)],
+                total,
+            );
+        }
+        member.run(Collective { ..collective }, stream)
     }
 
     /// Runs up to [`MAX_BATCH`] independent collectives together. Small ones take a single round on
@@ -53,7 +66,7 @@ impl Group {
 }
 
 impl Member {
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn run(&mut self, mut collective: Collective, stream: &Stream) -> Result<()> {
         if let Some(Root::Me(claim)) = collective.root {
             collective.root = Some(Root::Rank(self.find_root(claim)?));
@@ -107,7 +120,7 @@ fn batch_tasks<'a>(
     }
     let mut tasks = Vec::with_capacity(collectives.len());
     for (index, collective) in collectives.iter().enumerate() {
-        if collective.varies() || matches!(collective.root, Some(Root::Me(_))) {
+        if !collective.is_simple() {
             return refuse(format!(
                 "has varying counts or a claimed root at {index}, which need a round of their own"
             ));

@@ -58,8 +58,8 @@ pub(super) struct Slot {
 #[repr(C)]
 struct Desk {
     slots: [Slot; 2],
-    /// Words that GPU streams wait on until they are not 0. Streams write only the low half, so
-    /// what a fault writes to the high half stays.
+    /// Words that GPU streams wait on. Streams write only the low half, so what a fault writes to
+    /// the high half stays, and ends every wait.
     relay_flags: [Apart<[AtomicU32; 2]>; 2],
     status: Apart<Status>,
     /// Why the rank raised a fault, ending in a zero byte.

@@ -103,14 +103,14 @@ impl Seat {
     }
 
     /// Starts a call. Nothing on the board may be written unless this succeeds.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&mut self, call: Call) -> Result<()> {
         self.call = call;
         self.check()
     }
 
     /// Fails if the group is poisoned.
-    #[inline]
+    #[inline(always)]
     pub fn check(&mut self) -> Result<()> {
         if self.poison.is_some() || self.generation.is_inherited() || self.board.has_fault() {
             return Err(self.why_unusable());
@@ -160,10 +160,11 @@ impl Seat {
     }
 
     /// A round in which all ranks must be in the same call.
-    #[inline]
+    #[inline(always)]
     pub fn meet(&mut self) -> Result<()> {
-        self.post(self.call)?;
-        if self.peers().all(|peer| self.call_of(peer) == self.call) {
+        let call = self.call;
+        self.post(call)?;
+        if self.peers().all(|peer| self.call_of(peer) == call) {
             Ok(())
         } else {
             Err(self.disagreement())
@@ -171,7 +172,6 @@ impl Seat {
     }
 
     /// A later round of a call that the ranks have agreed on.
-    #[inline]
     pub fn step(&mut self) -> Result<()> {
         self.post(self.call)
     }
@@ -207,7 +207,7 @@ impl Seat {
         self.board.slot(rank, self.round).round.load(Acquire) >= self.round
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, call: Call) -> Result<()> {
         self.round += 1;
         let slot = self.board.slot(self.rank, self.round);

@@ -59,9 +59,11 @@ impl Job {
     }
 
     pub fn succeeds_but_for(mut self, victim: Option<usize>) -> Result<(), Failed> {
-        self.transcript.extend(self.output.by_ref().map_while(Result::ok).map(|line| line + "\n"));
-        if std::env::var_os("SUITE_VERBOSE").is_some() {
-            eprint!("{}", self.transcript);
+        for line in self.output.by_ref().map_while(Result::ok) {
+            if std::env::var_os("SUITE_VERBOSE").is_some() {
+                eprintln!("[{}] {line}", self.processes[0].id());
+            }
+            self.transcript += &(line + "\n");
         }
         for (index, process) in self.processes.iter_mut().enumerate() {
             let status = process.wait()?;

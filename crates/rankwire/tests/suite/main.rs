@@ -64,7 +64,7 @@ const GPU_LAYOUTS: &[(&[usize], &str)] = &[
     (&[1, 1, 1], "auto"),
     (&[1; 8], "auto"),
     (&[2, 2], "auto"),
-    (&[2], "peer"),
+    (&[1, 2], "peer"),
     (&[1, 1, 1], "host"),
 ];
 
