@@ -119,7 +119,7 @@ def gpu_peers(ranks: int, threads: bool, prefix: Path | None) -> Iterator[Contes
     if not threads:
         mpi = [*launch, "mpi", "1"]
         yield Contestant("openmpi 5 UCX", mpi, common | UCX | {"UCX_TLS": "self,sm,cuda"})
-        smcuda = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,smcuda"}
+        smcuda = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,smcuda"}
         yield Contestant("openmpi 5 smcuda", mpi, common | smcuda)
 
 

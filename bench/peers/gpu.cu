@@ -20,6 +20,12 @@ __global__ void add_to(float* target, const float* source, size_t count) {
     for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) target[i] += source[i];
 }
 
+void choose_gpu(int rank, int ranks) {
+    int gpus;
+    MUST(cudaGetDeviceCount(&gpus));
+    MUST(cudaSetDevice(rank * std::min(gpus, ranks) / ranks));
+}
+
 struct GpuApp {
     cudaStream_t stream, side;
     cudaEvent_t event;
@@ -31,9 +37,7 @@ struct GpuApp {
     bool blocking = false;
 
     explicit GpuApp(int rank, int ranks) {
-        int gpus;
-        MUST(cudaGetDeviceCount(&gpus));
-        MUST(cudaSetDevice(rank * std::min(gpus, ranks) / ranks));
+        choose_gpu(rank, ranks);
         for (auto each : {&stream, &side}) MUST(cudaStreamCreateWithFlags(each, cudaStreamNonBlocking));
         MUST(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
         MUST(cudaMalloc(&flag, 256));
@@ -167,6 +171,8 @@ int main(int, char** arguments) {
     int threads = atoi(arguments[2]);
     ncclUniqueId id{};
     if (threads == 1) {
+        // Open MPI's smcuda turns itself off in a process that has no context yet.
+        if (!nccl) choose_gpu(atoi(getenv("OMPI_COMM_WORLD_RANK")), atoi(getenv("OMPI_COMM_WORLD_SIZE")));
         MpiWorld world;
         if (nccl && world.rank == 0) MUST(ncclGetUniqueId(&id));
         MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);

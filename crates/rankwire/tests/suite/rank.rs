@@ -49,7 +49,7 @@ impl Rank {
 
     /// The caller's own memory, then a buffer.
     pub fn both_kinds<T: Pod>(&mut self, len: usize) -> Result<[Array<T>; 2]> {
-        Ok([self.own(len)?, Array::Buffer(self.group.alloc(self.memory, len)?)])
+        Ok([self.own(len)?, Array::Buffer(Box::new(self.group.alloc(self.memory, len)?))])
     }
 }
 
@@ -103,7 +103,7 @@ impl Drop for Malloc {
 pub enum Array<T> {
     Host(Vec<T>),
     Gpu(Malloc),
-    Buffer(Buffer<T>),
+    Buffer(Box<Buffer<T>>),
 }
 
 impl<T: Pod> Array<T> {
