@@ -65,7 +65,18 @@ def build_rankwire() -> Path:
 
 def install(package: str, prefix: Path, **environment: str) -> None:
     if not (prefix / "bin" / "mpiexec").exists():
-        run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", package, "ucx", **environment)
+        run(
+            "micromamba",
+            "create",
+            "-qy",
+            "-p",
+            prefix,
+            "-c",
+            "conda-forge",
+            package,
+            "ucx",
+            **environment,
+        )
 
 
 def is_stale(program: Path) -> bool:
@@ -133,4 +144,6 @@ def private_mps() -> Iterator[dict[str, str]]:
             yield environment
         finally:
             control = ["nvidia-cuda-mps-control"]
-            subprocess.run(control, input=b"quit\n", env=os.environ | environment, timeout=60)
+            subprocess.run(
+                control, check=False, input=b"quit\n", env=os.environ | environment, timeout=60
+            )

@@ -53,7 +53,7 @@ def take_turn(contestant: Contestant, words: list[str], timeout: float) -> list[
     print(f"  {contestant.name}", file=sys.stderr)
     command = ["timeout", "--kill-after=5", str(timeout), *contestant.command, *words]
     environment = os.environ | contestant.environment
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(command, check=False, env=environment, stdout=subprocess.PIPE, text=True)
     if done.returncode != 0:
         problem = f"{contestant.name} ended with status {done.returncode}"
         if contestant.name == OURS:

@@ -49,8 +49,11 @@ template <typename App> Call mpi_call(App& app, const Shape& shape, const Operan
     if (shape.is({"all-reduce-in-place"})) return [=](int root) { MPI_Allreduce(MPI_IN_PLACE, out, n, real, MPI_SUM, all); };
     if (shape.is({"reduce"})) return [=](int root) { MPI_Reduce(in, out, n, real, MPI_SUM, root, all); };
     if (shape.is({"reduce-scatter"})) return [=](int root) { MPI_Reduce_scatter_block(in, out, n, real, MPI_SUM, all); };
-    if (shape.is({"scan"})) return [=](int root) { MPI_Scan(in, out, n, real, MPI_SUM, all); };
-    if (shape.is({"exclusive-scan"})) return [=](int root) { MPI_Exscan(in, out, n, real, MPI_SUM, all); };
+    if (shape.is({"scan", "exclusive-scan"})) {
+        MPI_Comm reversed;
+        MPI_Comm_split(all, 0, -shape.rank, &reversed);
+        return [=, scan = shape.is({"scan"}) ? MPI_Scan : MPI_Exscan](int root) { scan(in, out, n, real, MPI_SUM, root % 2 ? reversed : all); };
+    }
     if (shape.is({"all-gather"})) return [=](int root) { MPI_Allgather(in, n, real, out, n, real, all); };
     if (shape.is({"gather"})) return [=](int root) { MPI_Gather(in, n, real, out, n, real, root, all); };
     if (shape.is({"scatter"})) return [=](int root) { MPI_Scatter(in, n, real, out, n, real, root, all); };

@@ -33,13 +33,15 @@ struct Shape {
     bool receives(int array) const {
         if (broadcasts()) return !sends(array);
         if (gathers() || is({"reduce"})) return rank == root;
-        return rank > 0 || !is({"exclusive-scan"});
+        return sources(0).first < sources(0).second;
     }
 
     // The first and one past the last of the ranks whose inputs make up a block of the output.
     std::pair<int, int> sources(int block) const {
         if (broadcasts() || scatters()) return {root, root + 1};
         if (output_blocks() > 1) return {block, block + 1};
+        // A scan has no root to take turns, so it changes direction.
+        if (root % 2 && is({"scan", "exclusive-scan"})) return {is({"scan"}) ? rank : rank + 1, ranks};
         return {0, is({"scan"}) ? rank + 1 : is({"exclusive-scan"}) ? rank : ranks};
     }
 };

@@ -8,7 +8,7 @@
 constexpr u32 THREADS = 256;
 // A copy has half the sources, so it needs twice the tile to keep as many loads in flight.
 constexpr u32 REDUCE_TILE_BYTES = 8192, COPY_TILE_BYTES = 16384;
-constexpr u32 WORDS = 136;
+constexpr u32 WORDS = 248;
 constexpr u32 MAX_RANKS = 64;
 // No grid has more blocks than this.
 constexpr u64 FLAG_STEP = 4096;

@@ -18,6 +18,18 @@ pub(crate) struct Task<'a> {
 }
 
 impl Task<'_> {
+    /// If all ranks passed the same buffers, they all get the same answer.
+    pub fn is_within_one_buffer(&self) -> bool {
+        let buffer = |region: &Region| region.storage().map(std::ptr::from_ref);
+        buffer(&self.inputs[0]) == buffer(&self.outputs[0])
+    }
+
+    /// The most that a sender's input holds.
+    #[inline(always)]
+    pub fn input_bytes(&self) -> usize {
+        self.plan.longest_block() * self.plan.input_blocks()
+    }
+
     /// Reductions are cut between elements, and copies anywhere.
     pub fn grain(&self) -> usize {
         if self.reducer.is_some() { self.element.size.max(1) } else { 1 }
@@ -85,7 +97,7 @@ impl Operands {
         let offered =
             |rank, index| unsafe { whereabouts(seat, rank, seat.round()).add(index).read() };
         let in_one_buffer = |index| {
-            let buffer = offered(seat.rank(), index).buffer;
+            let buffer = offered(0, index).buffer;
             buffer != 0 && (0..ranks).all(|rank| offered(rank, index).buffer == buffer)
         };
         let direct = through_buffers && (0..regions(tasks).count()).all(in_one_buffer);

@@ -128,12 +128,12 @@ pub fn prepare<A: Array>(
                 .map(|(input, output)| Collective::all_reduce_into(input, output, Sum));
             world.batch(&mut std::array::from_fn::<_, 4, _>(|_| pairs.next().unwrap()), stream)
         }),
-        _ => single(world, shape, inputs.remove(0), outputs.remove(0)),
+        _ => single(world, shape, inputs.remove(0), outputs.remove(0))?,
     };
     Ok(Prepared { call, addresses })
 }
 
-fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) -> Call {
+fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) -> Result<Call> {
     fn sum<A: Array>((input, output): &mut (A, A)) -> Collective<'_> {
         Collective::all_reduce_into(input, output, Sum)
     }
@@ -146,14 +146,23 @@ fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) ->
             })
         };
     }
-    match shape.operation {
+    Ok(match shape.operation {
         Broadcast => call!(broadcast(&mut output; root)),
         AllReduce => call!(all_reduce_into(&input, &mut output, Sum)),
         AllReduceInPlace => call!(all_reduce(&mut output, Sum)),
         Reduce => call!(reduce_into(&input, &mut output, Sum; root)),
         ReduceScatter => call!(reduce_scatter(&input, &mut output, Sum)),
-        Scan => call!(scan(&input, &mut output, Sum)),
-        ExclusiveScan => call!(exclusive_scan(&input, &mut output, Sum)),
+        Scan | ExclusiveScan => {
+            let mut reversed = world.split(0, -(shape.rank as i64))?;
+            Box::new(move |world, root, stream| {
+                let group =
+                    if (Shape { root, ..shape }).runs_downwards() { &mut reversed } else { world };
+                match shape.operation {
+                    Scan => group.scan(&input, &mut output, Sum, stream),
+                    _ => group.exclusive_scan(&input, &mut output, Sum, stream),
+                }
+            })
+        }
         AllGather => call!(all_gather(&input, &mut output)),
         Gather => call!(gather(&input, &mut output; root)),
         Scatter => call!(scatter(&input, &mut output; root)),
@@ -182,7 +191,7 @@ fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) ->
             })
         }
         other => unreachable!("{other:?} is not a call on one pair of arrays"),
-    }
+    })
 }
 
 /// Each block is a `Vec<f32>`. Copying the received ones to the output is part of the time.

@@ -43,8 +43,8 @@ pub struct Options {
     /// What happens between calls [default: in-use, and on a GPU back-to-back too]
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     mode: Vec<Mode>,
-    /// Keep rank 0 as the root, where ranks otherwise take turns. This times a stream of calls
-    /// that may overlap, and not the latency of one
+    /// Keep rank 0 as the root, where ranks otherwise take turns and scans change direction. This
+    /// times a stream of calls that may overlap, and not the latency of one
     #[arg(long)]
     fixed_root: bool,
     /// How many timed batches each median is taken over

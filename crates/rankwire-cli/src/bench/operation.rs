@@ -69,6 +69,11 @@ impl Shape {
         )
     }
 
+    /// A scan has no root to take turns, so it changes direction.
+    pub fn runs_downwards(self) -> bool {
+        self.root % 2 == 1
+    }
+
     pub fn sends(self, array: usize) -> bool {
         !self.is_from_root() || (self.rank, array) == (self.root, 0)
     }
@@ -77,7 +82,7 @@ impl Shape {
         match self.operation {
             Broadcast | BroadcastArrays | BroadcastValue => !self.sends(array),
             Reduce | Gather | GatherVarying => self.rank == self.root,
-            ExclusiveScan => self.rank > 0,
+            ExclusiveScan => !self.sources(0).is_empty(),
             _ => true,
         }
     }
@@ -115,6 +120,8 @@ impl Shape {
         match self.operation {
             _ if self.is_from_root() => self.root..self.root + 1,
             _ if self.output_blocks() > 1 => block..block + 1,
+            Scan if self.runs_downwards() => self.rank..self.ranks,
+            ExclusiveScan if self.runs_downwards() => self.rank + 1..self.ranks,
             Scan => 0..self.rank + 1,
             ExclusiveScan => 0..self.rank,
             _ => 0..self.ranks,

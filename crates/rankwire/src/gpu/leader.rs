@@ -18,7 +18,7 @@ const RELEASED: usize = 1;
 
 /// A staged move is divided once each party would otherwise read this much from the others.
 const DIVIDE_BYTES: usize = 1 << 20;
-/// One rank's share of any direct plan for this many ranks fits in one program.
+/// One rank's share of any plan for this many ranks fits in one program.
 const ONE_LAUNCH_RANKS: usize = 8;
 
 pub(super) struct Leader {
@@ -90,7 +90,7 @@ impl Leader {
     pub unsafe fn queue(&mut self, work: &Work) -> Result<()> {
         let Work { topology, tasks, operands, stage, .. } = *work;
         let direct = stage.is_none();
-        let share = Operands::stage_share(tasks, Stage::BYTES);
+        let share = Operands::stage_share(tasks, stage.map_or(0, |stage| stage.bytes));
         let divided = |plan: &Plan| {
             plan.is_divisible()
                 && match topology.path {
@@ -125,7 +125,6 @@ impl Leader {
         };
         let load = tasks.iter().map(load).sum();
         if topology.path == GpuPath::Fused
-            && direct
             && !topology.threaded
             && matches!(tasks, [task] if task.inputs.len() == 1 && task.plan.ranks <= ONE_LAUNCH_RANKS)
         {

@@ -37,7 +37,8 @@ pub(crate) struct Engine {
     /// This rank's place in its party. The leader's is 0.
     place: usize,
     leader: Option<Leader>,
-    stage: Option<Stage>,
+    /// For large calls and for small ones, each made at first use.
+    stages: [Option<Stage>; 2],
     _signals: Option<GpuMemory>,
 }
 
@@ -77,7 +78,7 @@ impl Engine {
             party,
             place,
             leader,
-            stage: None,
+            stages: [None, None],
             _signals: signals,
         })
     }
@@ -140,15 +141,19 @@ impl Engine {
     fn meet_and_queue(&mut self, seat: &mut Seat, tasks: &[Task], queue: &Queue) -> Result<()> {
         seat.meet()?;
         let topology = &self.topology;
-        let in_buffers = self.operands.resolve(
-            seat,
-            tasks,
-            matches!(topology.path, GpuPath::Fused | GpuPath::Relay),
-        );
-        let direct = in_buffers || topology.path == GpuPath::Events;
+        let small = tasks
+            .iter()
+            .all(|task| task.input_bytes() <= Operands::stage_share(tasks, stage::SMALL_BYTES));
+        let through_buffers = match topology.path {
+            GpuPath::Fused => !small,
+            path => path == GpuPath::Relay,
+        };
+        let direct =
+            self.operands.resolve(seat, tasks, through_buffers) || topology.path == GpuPath::Events;
         let staged = !direct && tasks.iter().any(|task| task.plan.longest_block() > 0);
-        if staged && self.stage.is_none() {
-            self.stage = Some(Stage::new(seat, self.gpu, topology)?);
+        let stage = &mut self.stages[usize::from(small)];
+        if staged && stage.is_none() {
+            *stage = Some(Stage::new(seat, self.gpu, topology, small)?);
         }
         if let Some(leader) = &mut self.leader {
             let events = self.party.as_ref().map_or(&[][..], |party| &party.events);
@@ -159,7 +164,7 @@ impl Engine {
                 topology,
                 tasks,
                 operands: &self.operands,
-                stage: self.stage.as_ref().filter(|_| staged),
+                stage: stage.as_ref().filter(|_| staged),
                 queue,
             };
             let ordered = events.iter().skip(1).try_for_each(|event| queue.wait(event));

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use crate::cuda::{Gpu, Kernel, Module, Queue};
 use crate::element::Kind;
-use crate::membership::topology::MAX_GPU_RANKS;
+
 use crate::{Reduction, Result};
 
 const THREADS: u32 = 256;
@@ -13,7 +13,7 @@ const COPY_TILE_BYTES: usize = 16 << 10;
 /// A kernel whose blocks wait is given at most this many tiles for each.
 const PASSES: usize = 8;
 const MOST_BLOCKS: usize = 2048;
-const WORDS: usize = 2 * MAX_GPU_RANKS + 8;
+const WORDS: usize = 248;
 const WIDE: usize = 16;
 /// The room that a party's `Signals` need.
 pub(super) const SIGNALS_BYTES: u128 = 1024;

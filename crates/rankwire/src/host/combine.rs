@@ -351,8 +351,8 @@ unsafe fn fold_blocks<T: Widens<Total>, Total: Copy, const N: usize>(
     finish: &impl Fn(Total) -> Total,
 ) -> usize {
     while at + size_of::<[T; N]>() <= bytes {
-        // SAFETY: the block is within every lane, and any bytes are items.
         let load = |source: *const u8| {
+            // SAFETY: the block is within every lane, and any bytes are items.
             T::widen(unsafe { source.add(at).cast::<[T; N]>().read_unaligned() })
         };
         let mut totals = load(sources[0]);

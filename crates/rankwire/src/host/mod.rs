@@ -2,7 +2,7 @@
 //!
 //! A small call is one round: each rank posts its whole input, and works out its own output. A
 //! larger one first agrees on where the operands are, then follows a schedule whose barriers are
-//! rounds: in place if all ranks passed the same buffers, and otherwise through the board's stages.
+//! rounds: directly between buffers where that pays, and otherwise through the board's stages.
 
 mod combine;
 
@@ -18,6 +18,9 @@ use crate::{Departure, Error, Result};
 pub(crate) const SMALL_BYTES: usize = 16 << 10;
 /// Up to this length, a reduction is not worth dividing however many ranks there are.
 const TINY_BYTES: usize = 512;
+/// Below this length, an input that a peer has read is still in that peer's cache when its owner
+/// next writes it. Between distant cores, taking it back costs more than staging does.
+const CACHED_BYTES: usize = 4 << 20;
 
 pub(crate) struct Executor {
     /// Each rank is its own party.
@@ -51,7 +54,7 @@ impl LaneLists {
             // SAFETY: the caller vouches for the addresses.
             targets
                 .filter(|target| target.cast_const() != source)
-                .for_each(|target| unsafe { target.copy_from_nonoverlapping(source, bytes) });
+                .for_each(|target| unsafe { copy(target, source, bytes) });
             return Ok(());
         };
         let lanes = Lanes {
@@ -63,6 +66,23 @@ impl LaneLists {
         match unsafe { reducer.apply(&lanes) } {
             true => Ok(()),
             false => Err(Error::invalid("reduction", "panicked")),
+        }
+    }
+}
+
+/// As `copy_nonoverlapping`, with no call for a word or two.
+///
+/// # Safety
+/// As for that.
+#[inline(always)]
+pub(crate) unsafe fn copy(target: *mut u8, source: *const u8, bytes: usize) {
+    // SAFETY: the caller vouches for `bytes`, and the two words lie within them.
+    unsafe {
+        if (8..=16).contains(&bytes) {
+            target.copy_from_nonoverlapping(source, 8);
+            target.add(bytes - 8).copy_from_nonoverlapping(source.add(bytes - 8), 8);
+        } else {
+            target.copy_from_nonoverlapping(source, bytes);
         }
     }
 }
@@ -107,27 +127,28 @@ impl Executor {
         let (rank, round) = (seat.rank(), seat.round() + 1);
         let mut offset = 0;
         for task in tasks {
-            let bytes = input_bytes(task);
-            if task.plan.sends(rank) {
-                // SAFETY: a sender's input is this long, and by the board's rule 3 it owns its payload.
-                unsafe {
-                    seat.payload(rank, round, total)
-                        .add(offset)
-                        .copy_from_nonoverlapping(task.inputs[0].start, bytes)
-                };
+            let bytes = task.input_bytes();
+            for (array, input) in task.inputs.iter().enumerate() {
+                if task.plan.sends(rank * task.inputs.len() + array) {
+                    // SAFETY: a sender's input is this long, and by the board's rule 3 it owns its payload.
+                    unsafe {
+                        copy(seat.payload(rank, round, total).add(offset), input.start, bytes)
+                    };
+                }
+                offset += bytes;
             }
-            offset += bytes;
         }
         seat.meet()?;
         let mut offset = 0;
         for task in tasks {
-            // SAFETY: all ranks made the same call, so each sender posted its input at this offset.
-            unsafe {
-                self.deliver(seat, task, |seat, sender| {
-                    seat.payload(sender, round, total).wrapping_add(offset)
-                })?
+            let (each, bytes) = (task.inputs.len(), task.input_bytes());
+            let input_of = |seat: &Seat, sender: usize| {
+                seat.payload(sender / each, round, total)
+                    .wrapping_add(offset + sender % each * bytes)
             };
-            offset += input_bytes(task);
+            // SAFETY: all ranks made the same call, so each sender posted its input there.
+            unsafe { self.deliver(seat, task, input_of)? };
+            offset += each * bytes;
         }
         Ok(())
     }
@@ -143,15 +164,19 @@ impl Executor {
         task: &Task,
         input_of: impl Fn(&Seat, usize) -> *mut u8,
     ) -> Result<()> {
-        let rank = seat.rank();
-        if !task.plan.receives(rank) {
-            return Ok(());
-        }
-        for Move { from, source, target, bytes } in task.plan.moves_into(rank) {
-            let input =
-                |sender| if sender == rank { task.inputs[0].start } else { input_of(seat, sender) };
+        let own = seat.rank() * task.inputs.len()..(seat.rank() + 1) * task.inputs.len();
+        // Several arrays all get the same bytes.
+        let receivers = own.clone().filter(|&array| task.plan.receives(array));
+        let Some(first) = receivers.clone().next() else { return Ok(()) };
+        for Move { from, source, target, bytes } in task.plan.moves_into(first) {
+            let input = |sender: usize| match task.inputs.get(sender.wrapping_sub(own.start)) {
+                Some(input) => input.start,
+                None => input_of(seat, sender),
+            };
             let sources = from.map(|sender| input(sender).wrapping_add(source).cast_const());
-            let target = std::iter::once(task.outputs[0].start.wrapping_add(target));
+            let target = receivers
+                .clone()
+                .map(|array| task.outputs[array - own.start].start.wrapping_add(target));
             // SAFETY: the caller vouches for the inputs, and the output's length has been checked.
             unsafe { self.lanes.transfer(task.reducer.as_ref(), bytes, sources, target) }
                 .map_err(|error| seat.fail(error))?;
@@ -179,7 +204,9 @@ impl Executor {
         Operands::offer(seat, tasks);
         seat.meet()?;
         let (party, ranks) = (seat.rank(), seat.size());
-        let direct = self.operands.resolve(seat, tasks, true) || ranks == 1;
+        let pays =
+            |task: &Task| task.plan.longest_block() >= CACHED_BYTES || task.is_within_one_buffer();
+        let direct = self.operands.resolve(seat, tasks, tasks.iter().all(pays)) || ranks == 1;
         let share = Operands::stage_share(tasks, STAGE_BYTES);
         let party_of = self.operands.by_array(&self.party_of);
         let schedule = |index: usize| {
@@ -210,20 +237,15 @@ impl Executor {
     }
 }
 
-#[inline(always)]
-fn input_bytes(task: &Task) -> usize {
-    task.plan.longest_block() * task.plan.input_blocks()
-}
-
 impl Task<'_> {
-    /// The length of an input, if the task is best done in a single round.
+    /// The length of a rank's inputs, if the task is best done in a single round.
     #[inline(always)]
     pub fn small_bytes(&self) -> Option<usize> {
-        let (plan, bytes) = (&self.plan, input_bytes(self));
+        let (plan, bytes) = (&self.plan, self.inputs.len() * self.input_bytes());
         let divides = plan.reduces() && plan.is_divisible() && bytes > TINY_BYTES;
         let limit =
             if divides { SMALL_BYTES / plan.ranks.saturating_sub(1).max(1) } else { SMALL_BYTES };
-        (bytes <= limit && self.inputs.len() == 1 && !plan.varies()).then_some(bytes)
+        (bytes <= limit && !plan.varies()).then_some(bytes)
     }
 }
 

@@ -5,6 +5,7 @@ mod arrays;
 mod backlog;
 mod check;
 mod collective;
+mod notice;
 mod request;
 mod run;
 mod split;

@@ -30,6 +30,9 @@ impl Group {
                 total,
             );
         }
+        if collective.varies() {
+            return member.run_varying(&collective, stream);
+        }
         member.run(Collective { ..collective }, stream)
     }
 

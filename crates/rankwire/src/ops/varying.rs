@@ -7,15 +7,14 @@ use bytemuck::Pod;
 
 use super::Collective;
 use super::allocate::foreign_buffer;
+use super::notice::{ANY, Notice};
 use crate::call::{Call, Operation};
 use crate::data::{Region, Sealed};
 use crate::host::SMALL_BYTES;
 use crate::member::Member;
 use crate::plan::{Blocks, Plan};
+use crate::sync::Seat;
 use crate::{Buffer, Data, DataMut, Error, Group, Memory, Result, Stream};
-
-/// In place of an expected count: the receiver learns it from the call.
-const ANY: usize = usize::MAX;
 
 /// An output that [`Group::migrate`] can resize: a `Vec` or a [`Buffer`].
 pub trait Growable: DataMut {
@@ -72,6 +71,7 @@ impl Group {
 type Carried = Option<u64>;
 
 impl Member {
+    #[inline(always)]
     pub(super) fn run_varying(&mut self, collective: &Collective, stream: &Stream) -> Result<()> {
         self.seat.enter(collective.uncounted_call())?;
         let carried = self.announce(collective, false, stream)?;
@@ -146,12 +146,8 @@ impl Member {
         self.table.iter().copied().skip(to).step_by(self.seat.size())
     }
 
-    /// The counts of `rank` in `round`: to each rank, from each rank, and then whether its input follows.
-    fn counts(&self, rank: usize, round: u64) -> *mut usize {
-        self.seat.payload(rank, round, SMALL_BYTES).cast()
-    }
-
     /// The first round, which fills the table.
+    #[inline(always)]
     fn announce(
         &mut self,
         collective: &Collective,
@@ -181,29 +177,21 @@ impl Member {
             _ if !linked(from, rank) => 0,
             counts => counts.map_or(collective.output.len, |counts| counts[from]),
         };
-        let carries = on_host && bytes <= SMALL_BYTES;
-        let words =
-            (0..ranks).map(sends).chain((0..ranks).map(expects)).chain([usize::from(carries)]);
-        let own = self.counts(rank, round);
-        // SAFETY: by the board's rule 3 this rank owns its next stage, which holds this much for
-        // the largest group. The input has been checked to hold `bytes`.
-        unsafe {
-            words.enumerate().for_each(|(index, word)| own.add(index).write(word));
-            if carries {
-                own.add(2 * ranks + 1)
-                    .cast::<u8>()
-                    .copy_from_nonoverlapping(collective.input.start, bytes);
-            }
-        }
+        let carried = (on_host && bytes <= SMALL_BYTES).then_some(bytes);
+        let counts = (0..ranks).map(sends).chain((0..ranks).map(expects));
+        // SAFETY: the input has been checked to hold `bytes`.
+        unsafe { Notice::post(&mut self.seat, counts, collective.input.start, carried) };
         self.seat.meet()?;
 
         let mut table = std::mem::take(&mut self.table);
-        // SAFETY: every rank posted these words, which stay as they are by the board's rule 3.
-        let word = |rank, index| unsafe { self.counts(rank, round).add(index).read() };
+        // Once a peer has read this rank's notice, reading it here would be a cache miss.
+        let notice = |peer| (peer != rank).then(|| Notice::of(&self.seat, peer));
         table.clear();
         for from in 0..ranks {
             for to in 0..ranks {
-                let (sent, expected) = (word(from, to), word(to, ranks + from));
+                let sent = notice(from).map_or_else(|| sends(to), |notice| notice.count(to));
+                let expected =
+                    notice(to).map_or_else(|| expects(from), |notice| notice.count(ranks + from));
                 if sent != expected && expected != ANY {
                     let (call, members) = (self.seat.call(), &self.seat.board().members);
                     let calls = [
@@ -215,12 +203,14 @@ impl Member {
                 table.push(sent * size);
             }
         }
-        let carried = (0..ranks).all(|rank| word(rank, 2 * ranks) != 0);
+        let carried = carried.is_some()
+            && (0..ranks).filter_map(notice).all(|notice| notice.input().is_some());
         self.table = table;
         Ok(carried.then_some(round))
     }
 
     /// Moves the data, into an output that is long enough for the table.
+    #[inline(always)]
     fn complete(
         &mut self,
         collective: &Collective,
@@ -231,11 +221,10 @@ impl Member {
         let task = collective.task_of(collective.pattern(ranks).with(Blocks::Table(&table)));
         let outcome = match carried.filter(|&round| round == self.seat.round()) {
             // SAFETY: each sender's input follows its counts, and no round has passed since.
-            Some(round) => unsafe {
-                let counts = (2 * ranks + 1) * size_of::<usize>();
-                self.host.deliver(&mut self.seat, &task, |seat, sender| {
-                    seat.payload(sender, round, SMALL_BYTES).wrapping_add(counts)
-                })
+            Some(_) => unsafe {
+                let input_of =
+                    |seat: &Seat, sender| Notice::of(seat, sender).input().unwrap_or_default();
+                self.host.deliver(&mut self.seat, &task, input_of)
             },
             None => self.execute(&[task], collective.memory(), stream),
         };
@@ -245,6 +234,7 @@ impl Member {
 }
 
 /// Checks that the counts fit this rank's input and output. Returns how many elements it sends.
+#[inline(always)]
 fn check_counts(collective: &Collective, pattern: &Plan, rank: usize) -> Result<usize> {
     let both = collective.send_counts.is_some() && collective.receive_counts.is_some()
         || collective.operation == Operation::Migrate;

@@ -1,0 +1,96 @@
+//! What a rank posts in the first round of a collective with varying counts: its count to each rank,
+//! its count from each rank, and perhaps its input.
+
+use crate::host::copy;
+use crate::sync::{INLINE_BYTES, STAGE_BYTES, Seat};
+
+/// In place of an expected count: the receiver learns it from the call.
+pub(super) const ANY: usize = usize::MAX;
+
+// The first inline byte says which form a notice has.
+/// A word for each count, in the stage.
+const COUNTS: u8 = 0;
+/// The input follows them.
+const COUNTS_AND_INPUT: u8 = 1;
+/// A signed byte for each count, then the input, all in the cache line that announces them.
+const SHORT: u8 = 2;
+
+#[derive(Clone, Copy)]
+pub(super) struct Notice {
+    form: u8,
+    counts: *mut u8,
+    ranks: usize,
+}
+
+impl Notice {
+    #[inline(always)]
+    fn at(seat: &Seat, rank: usize, round: u64, form: u8) -> Self {
+        let counts = match form {
+            SHORT => seat.payload(rank, round, INLINE_BYTES).wrapping_add(1),
+            _ => seat.payload(rank, round, STAGE_BYTES),
+        };
+        Self { form, counts, ranks: seat.size() }
+    }
+
+    /// Leaves this rank's for the next round.
+    ///
+    /// # Safety
+    /// `input` must hold the `carried` bytes, which must be few enough for a small call.
+    #[inline(always)]
+    pub unsafe fn post(
+        seat: &mut Seat,
+        counts: impl Iterator<Item = usize> + Clone,
+        input: *const u8,
+        carried: Option<usize>,
+    ) {
+        let fits = |count: usize| count as i8 as usize == count;
+        let form = match carried {
+            Some(bytes) if 2 * seat.size() + bytes < INLINE_BYTES && counts.clone().all(fits) => {
+                SHORT
+            }
+            Some(_) => COUNTS_AND_INPUT,
+            None => COUNTS,
+        };
+        let own = Self::at(seat, seat.rank(), seat.round() + 1, form);
+        seat.offer(form);
+        // SAFETY: by the board's rule 3 this rank owns its next payloads. A stage has room for the
+        // counts of the largest group and a small input.
+        unsafe {
+            counts.enumerate().for_each(|(index, count)| match form {
+                SHORT => own.counts.add(index).write(count as u8),
+                _ => own.counts.cast::<usize>().add(index).write(count),
+            });
+            if let Some((place, bytes)) = own.input().zip(carried) {
+                copy(place, input, bytes);
+            }
+        }
+    }
+
+    /// What `rank` posted for the round that has just been completed. Good until the next.
+    #[inline(always)]
+    pub fn of(seat: &Seat, rank: usize) -> Self {
+        Self::at(seat, rank, seat.round(), seat.offered(rank))
+    }
+
+    #[inline(always)]
+    pub fn count(self, index: usize) -> usize {
+        assert!(index < 2 * self.ranks);
+        // SAFETY: the rank posted this many counts, which stay as they are by the board's rule 3.
+        unsafe {
+            match self.form {
+                SHORT => self.counts.add(index).read() as i8 as usize,
+                _ => self.counts.cast::<usize>().add(index).read(),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn input(self) -> Option<*mut u8> {
+        let counts = match self.form {
+            SHORT => 2 * self.ranks,
+            // Starting on a cache line makes it faster to copy.
+            _ => (2 * self.ranks * size_of::<usize>()).next_multiple_of(64),
+        };
+        (self.form != COUNTS).then_some(self.counts.wrapping_add(counts))
+    }
+}
