@@ -126,6 +126,8 @@ def gpu_peers(ranks: int, threads: bool, prefix: Path | None) -> Iterator[Contes
     yield Contestant("NCCL", nccl, common | {"PEER_WINDOWS": "1"})
     for blocks in ("32", "60"):
         setting = {"NCCL_MIN_CTAS": blocks, "NCCL_MAX_CTAS": blocks}
+        # Sends and receives have their own count.
+        setting |= {"NCCL_MIN_P2P_NCHANNELS": "32", "NCCL_NCHANNELS_PER_NET_PEER": "32"}
         yield Contestant(f"NCCL {blocks} CTAs", nccl, common | setting)
     if not threads:
         mpi = [*launch, "mpi", "1"]

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -77,7 +77,8 @@ def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> li
     chosen = [p for p in peers if re.search(arguments.only, p.name)]
     ours = Contestant(OURS, command)
     records: list[Record] = []
-    with private_mps() if situation == "mps" else nullcontext({}) as environment:
+    with ExitStack() as stack:
+        environment = stack.enter_context(private_mps()) if situation == "mps" else {}
         if arguments.fixed_root:
             environment = environment | {"PEER_FIXED_ROOT": "1"}
         for contestant in (ours, *chosen):

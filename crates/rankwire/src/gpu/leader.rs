@@ -96,7 +96,7 @@ impl Leader {
                 && match topology.path {
                     _ if direct => true,
                     GpuPath::Fused => {
-                        (plan.reduces() || topology.parties > 2)
+                        (plan.reduces() && plan.receivers().count() > 1 || topology.parties > 2)
                             && plan.longest_block() * (plan.ranks - 1) >= DIVIDE_BYTES
                     }
                     // Spares the other parties a kernel, and the GPU a change of context.
