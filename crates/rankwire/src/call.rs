@@ -52,7 +52,35 @@ operations! {
     Split "split",
     Leaders "leaders",
     Quiesce "quiesce",
+    Send "send",
+    Receive "receive",
+    Signals "signals",
+    SetP2p "set_p2p",
+    SetWithinHost "set_within_host",
+    Grid "grid",
+    Paths "paths",
+    PlanHalo "halo",
+    Exchange "exchange",
+    StartExchange "start of an exchange",
+    FinishExchange "finish of an exchange",
+    AddBack "add_back",
+    Field "field",
+    ShiftedField "shifted field",
+    Capture "capture",
+    Launch "launch",
 }
+
+/// What a call's number refers to.
+#[derive(Clone, Copy)]
+pub(crate) enum Subject {
+    Root,
+    Buffer,
+    Halo,
+    Graph,
+    Value,
+}
+
+const SUBJECT_NAMES: [&str; 5] = ["root", "buffer", "halo", "graph", "value"];
 
 /// Every field but the operation is stored plus one, so that 0 means "does not apply".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,9 +95,10 @@ pub(crate) struct Call {
 const REDUCTION: u32 = 8;
 const MEMORY: u32 = 16;
 const REFUSED: u64 = 1 << 24;
-const SUBJECT_IS_BUFFER: u64 = 1 << 25;
+const CAPTURED: u64 = 1 << 25;
 const CUSTOM: u64 = 1 << 26;
 const HAS_PARTS: u64 = 1 << 27;
+const NOUN: u32 = 28;
 const SUBJECT: u32 = 32;
 // `element` holds a kind, a name's hash, a size, and this.
 const ARRAYS: u32 = 56;
@@ -133,12 +162,32 @@ impl Call {
     }
 
     #[inline]
+    pub fn about(self, subject: Subject, number: u64) -> Self {
+        self.with((subject as u64) << NOUN | number.wrapping_add(1) << SUBJECT)
+    }
+
+    #[inline]
     pub fn root(self, root: usize) -> Self {
-        self.with((root as u64).wrapping_add(1) << SUBJECT)
+        self.about(Subject::Root, root as u64)
     }
 
     pub fn buffer(self, number: u64) -> Self {
-        self.with(SUBJECT_IS_BUFFER | (number + 1) << SUBJECT)
+        self.about(Subject::Buffer, number)
+    }
+
+    #[inline]
+    pub fn captured(self, captured: bool) -> Self {
+        self.with(if captured { CAPTURED } else { 0 })
+    }
+
+    #[inline]
+    pub fn is_captured(self) -> bool {
+        self.action & CAPTURED != 0
+    }
+
+    /// The count, which it must have.
+    pub fn elements(self) -> usize {
+        self.count as usize - 1
     }
 
     /// Marks a call that its rank cannot go through with.
@@ -181,12 +230,15 @@ impl fmt::Display for Call {
         if let Some(count) = self.parts() {
             parts.push(format!("{count} calls"));
         }
-        if let Some(subject) = (self.action >> SUBJECT).checked_sub(1) {
-            let noun = if self.action & SUBJECT_IS_BUFFER == 0 { "root" } else { "buffer" };
-            parts.push(format!("{noun} {subject}"));
+        if self.action >> SUBJECT != 0 {
+            let noun = SUBJECT_NAMES.get((self.action >> NOUN) as usize % 16).unwrap_or(&"subject");
+            parts.push(format!("{noun} {}", (self.action >> SUBJECT) - 1));
         }
         if let Some(memory) = pick(&[Memory::Host, Memory::Gpu], self.action >> MEMORY) {
             parts.push(format!("on {memory}"));
+        }
+        if self.is_captured() {
+            parts.push("captured".into());
         }
         let name = OPERATION_NAMES.get(usize::from(self.action as u8)).unwrap_or(&"unknown");
         write!(f, "{name}({})", parts.join(", "))

@@ -1,11 +1,14 @@
 //! What an operation can read and write: slices, buffers, and the caller's own GPU memory.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use crate::cuda::Queue;
 use crate::element::Element;
 use crate::memory::{Backing, Storage};
+use crate::sync::Ticket;
 use crate::{Error, Gpu, Memory, Result, Stream};
 
 /// Elements that an operation can read: a slice, array or `Vec`, a [`Buffer`](crate::Buffer) or a
@@ -80,6 +83,23 @@ impl<'a> Region<'a> {
         }
     }
 
+    pub(crate) fn check_gpu(&self, argument: &'static str, own: Gpu) -> Result<()> {
+        match self.gpu() {
+            Some(gpu) if gpu != own => Err(Error::invalid(
+                argument,
+                format_args!("is on {gpu:?}, but this rank uses {own:?}"),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Orders `queue` after the last use of a GPU buffer, which a `writer` may now be changing.
+    pub(crate) fn use_on(&self, queue: &Arc<Queue>, writer: Option<Ticket>) -> Result<()> {
+        self.storage()
+            .filter(|_| self.gpu().is_some())
+            .map_or(Ok(()), |storage| storage.tracker.write_on(queue, writer))
+    }
+
     /// Whether two regions, each of its own type of element, share a byte.
     pub(crate) fn overlaps(
         &self,
@@ -132,7 +152,7 @@ impl<'a> Region<'a> {
         };
         let (_entered, queue) = (gpu.enter()?, stream.queue_on(gpu)?);
         queue.refuse_capture()?;
-        self.storage().map_or(Ok(()), |storage| storage.use_on(&queue))?;
+        self.use_on(&queue, None)?;
         // Waiting first keeps the driver from blocking inside the copy, with its locks held.
         queue.synchronize()?;
         self.storage().map_or(Ok(()), Storage::check_written)?;

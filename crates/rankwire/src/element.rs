@@ -17,7 +17,7 @@ mod sealed {
 
 macro_rules! numbers {
     ($($kind:ident $name:literal: $($type:ty),+;)+) => {
-        /// Which number an element is, if any. kernels/program.cu lists these in the same order.
+        /// Which number an element is, if any. kernels/collective.cu lists these in the same order.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) enum Kind {
             Plain,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::call::{Call, Operation};
 use crate::exact::GpuAdder;
+use crate::mail::Mail;
 use crate::member::{GpuChoice, Member};
 use crate::memory::Ledger;
 use crate::ops::Backlog;
@@ -26,6 +27,8 @@ pub struct Group {
     pub(crate) member: Option<Box<Member>>,
     /// Made by the first non-blocking call.
     pub(crate) backlog: Option<Arc<Backlog>>,
+    /// None outside the group. Messages do not wait for the backlog.
+    pub(crate) mail: Option<Arc<Mail>>,
     pub(crate) gpu: Arc<GpuChoice>,
     /// Made by the first exact sum on a GPU.
     pub(crate) adder: Option<GpuAdder>,
@@ -39,7 +42,8 @@ impl Group {
     pub(crate) fn new(seat: Seat, gpu: Arc<GpuChoice>) -> Self {
         let mut group = Self::outside(seat.size(), Arc::clone(&gpu));
         (group.token, group.rank) = (seat.token, seat.rank());
-        group.member = Some(Box::new(Member::new(seat, gpu)));
+        let member = group.member.insert(Box::new(Member::new(seat, gpu)));
+        group.mail = Some(Arc::clone(&member.mail));
         group
     }
 
@@ -50,6 +54,7 @@ impl Group {
             size,
             member: None,
             backlog: None,
+            mail: None,
             gpu,
             adder: None,
             allocations: 0,
@@ -88,7 +93,10 @@ impl Group {
     /// Makes this rank's waits fail after `timeout`, in place of `RANKWIRE_TIMEOUT`. A timeout
     /// poisons the group for all ranks. Groups split from this one inherit it.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) -> Result<()> {
-        self.member()?.into_iter().for_each(|member| member.seat.timeout = timeout);
+        if let Some(member) = self.member()? {
+            member.seat.timeout = timeout;
+            member.mail.follow(&member.seat);
+        }
         Ok(())
     }
 

@@ -26,8 +26,11 @@ mod element;
 mod error;
 mod exact;
 mod gpu;
+mod grid;
 mod group;
+mod halo;
 mod host;
+mod mail;
 mod member;
 mod membership;
 mod memory;
@@ -39,18 +42,25 @@ mod task;
 mod world;
 
 pub use buffer::{Buffer, View, ViewMut};
-pub use cuda::{Gpu, Kernel, Module, Stream};
+pub use cuda::{Event, Gpu, Kernel, Module, Stream};
 pub use data::{Data, DataMut, GpuSlice};
 pub use element::{Locatable, Located, Number, Reduction};
 pub use error::{Departure, Error, Result};
 pub use exact::Real;
+pub use grid::{Displacement, Grid, GridBuilder, Path, Paths, Random};
 pub use group::Group;
 pub use half::{bf16, f16};
+pub use halo::{Additive, Fields, Halo, HaloBuilder, MAX_FIELDS, Order, Scalar};
 pub use host::Reduce;
+pub use mail::{MAX_BACKLOG_BYTES, MAX_BACKLOG_MESSAGES};
 pub use membership::topology::{GpuPath, MAX_GPU_RANKS};
 pub use membership::{MAX_RANKS, Supervisor};
 pub use memory::Memory;
 pub use num_complex::Complex;
-pub use ops::{Collective, Growable, Request, Root};
+pub use ops::{
+    Arrival, CUDA_HEADER, Collective, Graph, Growable, Hub, KernelSignals, MAX_SIGNAL_SLOTS,
+    Receiver, Receiving, Request, Root, Sender, Sending, Signals, Span,
+};
+pub use plan::layout::MAX_DIMENSIONS;
 pub use sync::{MAX_BATCH, while_waiting};
 pub use world::{join, processes, threads};

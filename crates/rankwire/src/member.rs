@@ -5,7 +5,9 @@ use std::sync::{Arc, OnceLock};
 use crate::cuda::Queue;
 use crate::gpu::Engine;
 use crate::host::Executor;
-use crate::sync::Seat;
+use crate::mail::Mail;
+use crate::memory::admit;
+use crate::sync::{Seat, Work};
 use crate::task::Task;
 use crate::{Error, Gpu, Memory, Result, Stream};
 
@@ -62,7 +64,11 @@ impl GpuChoice {
 pub(crate) struct Member {
     pub seat: Seat,
     pub host: Executor,
-    pub engine: Option<Engine>,
+    /// For calls that run at once, and for those that go into graphs.
+    pub engines: [Option<Engine>; 2],
+    pub mail: Arc<Mail>,
+    /// Counts the halos and graphs that the group has made.
+    pub plans: u64,
     pub gpu: Arc<GpuChoice>,
     /// Where non-blocking calls are queued.
     pub side: Option<Arc<Queue>>,
@@ -74,8 +80,10 @@ impl Member {
     pub fn new(seat: Seat, gpu: Arc<GpuChoice>) -> Self {
         Self {
             host: Executor::new(seat.size()),
+            mail: Arc::new(Mail::new(&seat, Arc::clone(&gpu))),
             seat,
-            engine: None,
+            engines: [None, None],
+            plans: 0,
             gpu,
             side: None,
             table: Vec::new(),
@@ -84,11 +92,27 @@ impl Member {
 
     /// Collective the first time, within a call that has been entered.
     pub fn engine(&mut self) -> Result<(&mut Engine, &mut Seat)> {
-        let engine = match &mut self.engine {
+        self.engine_of(false)
+    }
+
+    fn engine_of(&mut self, replayed: bool) -> Result<(&mut Engine, &mut Seat)> {
+        let engine = match &mut self.engines[usize::from(replayed)] {
             Some(engine) => engine,
-            none => none.insert(Engine::new(&mut self.seat, self.gpu.get())?),
+            none => none.insert(Engine::new(&mut self.seat, self.gpu.get(), replayed)?),
         };
         Ok((engine, &mut self.seat))
+    }
+
+    /// As `engine`, for a call on `queue`, which may be being captured.
+    pub fn engine_for(&mut self, queue: &Queue) -> Result<(&mut Engine, &mut Seat)> {
+        let (board, rank) = (self.seat.board(), self.seat.rank());
+        let admitted =
+            queue.gpu.enter().and_then(|_entered| admit(queue, board, rank, &board.members));
+        let replayed = admitted.map_err(|error| self.seat.refuse(error))?;
+        if replayed {
+            self.seat.mark_captured();
+        }
+        self.engine_of(replayed)
     }
 
     /// Meets the others in the call that has been entered, and runs or queues its tasks.
@@ -98,18 +122,22 @@ impl Member {
                 stream.wait().map_err(|error| self.seat.refuse(error))?;
                 self.host.run(&mut self.seat, tasks)
             }
-            Memory::Gpu => self.execute_on_gpu(tasks, stream),
+            Memory::Gpu => {
+                self.on_gpu(stream, |engine, seat, queue| engine.run(seat, tasks, queue))
+            }
         }
     }
 
-    fn execute_on_gpu(&mut self, tasks: &[Task], stream: &Stream) -> Result<()> {
-        let queue = self
-            .gpu
-            .get()
-            .and_then(|gpu| stream.queue_on(gpu))
-            .map_err(|error| self.seat.refuse(error))?;
-        let (engine, seat) = self.engine()?;
-        engine.run(seat, tasks, &queue)?;
+    /// Has `call` conduct the call that has been entered. With no stream, waits for the result.
+    pub fn on_gpu(
+        &mut self,
+        stream: &Stream,
+        call: impl FnOnce(&mut Engine, &mut Seat, &Arc<Queue>) -> Result<()>,
+    ) -> Result<()> {
+        let entered = self.gpu.get().and_then(|gpu| Ok((gpu.enter()?, stream.queue_on(gpu)?)));
+        let (_entered, queue) = entered.map_err(|error| self.seat.refuse(error))?;
+        let (engine, seat) = self.engine_for(&queue)?;
+        call(engine, seat, &queue)?;
         if stream.0.is_none() { self.drain(&queue) } else { Ok(()) }
     }
 
@@ -117,7 +145,12 @@ impl Member {
         if self.seat.process().generation.is_inherited() {
             return Err(Error::Forked);
         }
-        match self.engine.as_ref().map(|engine| engine.gpu).or(stream.gpu()) {
+        match self.engines[0]
+            .as_ref()
+            .map(|engine| engine.gpu)
+            .or(self.mail.busy_gpu())
+            .or(stream.gpu())
+        {
             Some(gpu) => self.drain(&stream.queue_on(gpu)?),
             None => self.seat.check(),
         }
@@ -128,11 +161,18 @@ impl Member {
         let _entered = queue.gpu.enter()?;
         queue.refuse_capture()?;
         let seat = &mut self.seat;
-        let ordered = self.engine.as_mut().map_or(Ok(()), |engine| engine.last_use.move_to(queue));
+        let ordered =
+            self.engines[0].as_ref().map_or(Ok(()), |engine| engine.tracker.use_on(queue));
         let waiting = || format!("for its GPU, after {}", seat.call());
-        match ordered.and_then(|()| seat.wait_until(false, || queue.is_idle(), waiting)) {
-            Ok(()) if seat.board().has_fault() => {}
-            Ok(()) => seat.board().note_gpu_finished(seat.rank(), seat.round() + 1),
+        let drained = ordered.and_then(|()| self.mail.gather_streams(queue)).and_then(|messages| {
+            seat.waiter().until(false, || queue.is_idle(), waiting).map(|()| messages)
+        });
+        match drained {
+            Ok(_) if seat.board().has_fault() => {}
+            Ok(messages) => {
+                seat.board().note_gpu_finished(seat.rank(), Work::Rounds, seat.round() + 1);
+                self.mail.note_finished(messages);
+            }
             Err(error) => return Err(seat.fail(error)),
         }
         seat.check()
@@ -141,7 +181,7 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        if let Some(engine) = self.engine.take() {
+        for engine in self.engines.iter_mut().filter_map(Option::take) {
             engine.retire(&self.seat);
         }
     }

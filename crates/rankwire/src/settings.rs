@@ -14,6 +14,38 @@ pub(crate) struct Settings {
     pub gpus: Vec<usize>,
     /// `RANKWIRE_GPU_LINK`.
     pub gpu_link: GpuLink,
+    /// `RANKWIRE_P2P`, and what a program can change while it runs.
+    pub switches: Switches,
+    /// `CUDA_DEVICE_MAX_CONNECTIONS`, which is the driver's: how many streams can run independently.
+    pub hardware_queues: usize,
+}
+
+/// Which paths halos and messages may take between GPUs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Switches {
+    pub p2p: i8,
+    pub within_host: bool,
+}
+
+impl Switches {
+    pub const P2P_CHOICES: &str = "the choices are 0 (off), 1 (copy engines), 2 (direct loads and stores), \
+        3 (both), and -1, -2 and -3 (the same, one way only in dimensions of extent 2)";
+
+    pub fn p2p_from(value: i32) -> Option<i8> {
+        (-3..=3).contains(&value).then_some(value as i8)
+    }
+
+    pub fn has_peer_access(self, second_way: bool) -> bool {
+        self.p2p > 0 || self.p2p < 0 && !second_way
+    }
+
+    pub fn copy_engines(self) -> bool {
+        self.p2p.abs() & 1 != 0
+    }
+
+    pub fn loads_and_stores(self) -> bool {
+        self.p2p.abs() & 2 != 0
+    }
 }
 
 /// What to assume about the link between the GPUs of any two processes.
@@ -39,6 +71,15 @@ impl Settings {
                 .unwrap_or(Some(Duration::from_secs(30))),
             gpus: read(lookup, "RANKWIRE_GPUS", ordinals)?.unwrap_or_default(),
             gpu_link: read(lookup, "RANKWIRE_GPU_LINK", link)?.unwrap_or(GpuLink::Auto),
+            switches: Switches {
+                p2p: read(lookup, "RANKWIRE_P2P", p2p)?.unwrap_or(3),
+                within_host: true,
+            },
+            // The driver ignores what it cannot read.
+            hardware_queues: read(lookup, "CUDA_DEVICE_MAX_CONNECTIONS", whole_number)
+                .ok()
+                .flatten()
+                .map_or(8, |queues| queues.clamp(1, 32)),
         })
     }
 }
@@ -87,6 +128,11 @@ fn ordinals(text: &str) -> Result<Vec<usize>, String> {
     text.split([',', ' ']).filter(|word| !word.is_empty()).map(whole_number).collect()
 }
 
+fn p2p(text: &str) -> Result<i8, String> {
+    let value = if text == "off" { Some(0) } else { text.parse().ok() };
+    value.and_then(Switches::p2p_from).ok_or_else(|| Switches::P2P_CHOICES.into())
+}
+
 fn link(text: &str) -> Result<GpuLink, String> {
     match text {
         "auto" => Ok(GpuLink::Auto),
@@ -120,6 +166,7 @@ mod tests {
     fn lists_and_choices_ignore_case_and_space() {
         assert_eq!(with("RANKWIRE_GPUS", "2, 0 1").unwrap().gpus, [2, 0, 1]);
         assert_eq!(with("RANKWIRE_GPU_LINK", " Host").unwrap().gpu_link, GpuLink::Host);
+        assert_eq!(with("RANKWIRE_P2P", " -2 ").unwrap().switches.p2p, -2);
     }
 
     #[test]
@@ -129,6 +176,7 @@ mod tests {
             ("RANKWIRE_REPORT_AFTER", "soon"),
             ("RANKWIRE_GPUS", "0,x"),
             ("RANKWIRE_GPU_LINK", "nvlink"),
+            ("RANKWIRE_P2P", "4"),
         ] {
             let message = with(name, value).unwrap_err().to_string();
             assert!(message.contains(name) && message.contains(value), "{message}");

@@ -1,11 +1,15 @@
-//! A collective whose arguments have been checked, as executors take it.
+//! Calls whose arguments have been checked, as executors take them.
+
+use std::borrow::Cow;
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::data::Region;
 use crate::element::Element;
 use crate::host::Reducer;
+use crate::plan::exchange::Exchange;
 use crate::plan::{Area, Place, Plan};
+use crate::settings::Switches;
 use crate::sync::Seat;
 
 /// A rank that passes several arrays counts as that many consecutive ranks of the plan.
@@ -18,6 +22,16 @@ pub(crate) struct Task<'a> {
 }
 
 impl Task<'_> {
+    /// Repeats each rank's entry for each of its arrays.
+    pub fn by_array<'a>(tasks: &[Self], by_rank: &'a [usize]) -> Cow<'a, [usize]> {
+        match tasks[0].inputs.len() {
+            1 => by_rank.into(),
+            arrays => {
+                by_rank.iter().flat_map(|&entry| std::iter::repeat_n(entry, arrays)).collect()
+            }
+        }
+    }
+
     /// If all ranks passed the same buffers, they all get the same answer.
     pub fn is_within_one_buffer(&self) -> bool {
         let buffer = |region: &Region| region.storage().map(std::ptr::from_ref);
@@ -36,6 +50,34 @@ impl Task<'_> {
     }
 }
 
+/// A neighbour exchange whose arguments have been checked.
+pub(crate) struct ExchangeTask<'a> {
+    pub exchange: Exchange<'a>,
+    /// For each field: its shifts, or itself if it has none, and then the field.
+    pub regions: &'a [Region<'a>],
+    /// This rank's indices, and how many the rank with the most has.
+    pub list: &'a [u32],
+    pub longest_list: usize,
+    /// By rank: the index of its first ghost, to which its first shift applies.
+    pub first_ghosts: &'a [usize],
+    pub switches: Switches,
+}
+
+impl ExchangeTask<'_> {
+    /// Where the shifts that are at `address` would start if all the field's elements had one.
+    pub fn shifts_by_index(&self, field: usize, rank: usize, address: usize) -> usize {
+        address.wrapping_sub(self.first_ghosts[rank] * self.exchange.fields[field].size)
+    }
+}
+
+/// Which part of an exchange a call does.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Halves {
+    Start,
+    Finish,
+    Both,
+}
+
 /// What a rank says of one input or output.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -46,17 +88,16 @@ struct Whereabouts {
     offset: usize,
 }
 
-/// Where every rank's inputs and outputs are, for the tasks of one call.
+/// Where every rank's operands are, for one call.
 #[derive(Default)]
 pub(crate) struct Operands {
-    /// By task, array, input or output, and rank.
+    /// By operand and rank.
     addresses: Vec<usize>,
     ranks: usize,
-    arrays: usize,
 }
 
-/// In the order of `Operands::addresses`.
-fn regions<'a>(tasks: &'a [Task]) -> impl Iterator<Item = &'a Region<'a>> + Clone {
+/// The operands of some tasks: each array's input and output.
+pub(crate) fn regions<'a>(tasks: &'a [Task]) -> impl Iterator<Item = &'a Region<'a>> + Clone {
     tasks
         .iter()
         .flat_map(|task| task.inputs.iter().zip(task.outputs))
@@ -70,8 +111,8 @@ fn whereabouts(seat: &Seat, rank: usize, round: u64) -> *mut Whereabouts {
 
 impl Operands {
     /// Tells the next round where this rank's are.
-    pub fn offer(seat: &mut Seat, tasks: &[Task]) {
-        for (index, region) in regions(tasks).enumerate() {
+    pub fn offer<'a>(seat: &mut Seat, regions: impl Iterator<Item = &'a Region<'a>>) {
+        for (index, region) in regions.enumerate() {
             let address = region.start as usize;
             let storage = region.storage().filter(|storage| storage.identity.group == seat.token);
             let (buffer, offset) = storage.map_or((0, 0), |storage| {
@@ -91,7 +132,12 @@ impl Operands {
     /// Reads the round's offers. If `through_buffers` is allowed and all ranks passed the same
     /// buffers, this says so and holds this rank's addresses for them. Otherwise it holds each
     /// rank's own addresses, which are good only within its process.
-    pub fn resolve(&mut self, seat: &Seat, tasks: &[Task], through_buffers: bool) -> bool {
+    pub fn resolve<'a>(
+        &mut self,
+        seat: &Seat,
+        regions: impl Iterator<Item = &'a Region<'a>> + Clone,
+        through_buffers: bool,
+    ) -> bool {
         let ranks = seat.size();
         // SAFETY: all ranks made the same call, so offered as many, which stay by the board's rule 3.
         let offered =
@@ -100,10 +146,10 @@ impl Operands {
             let buffer = offered(0, index).buffer;
             buffer != 0 && (0..ranks).all(|rank| offered(rank, index).buffer == buffer)
         };
-        let direct = through_buffers && (0..regions(tasks).count()).all(in_one_buffer);
-        (self.ranks, self.arrays) = (ranks, tasks[0].inputs.len());
+        let direct = through_buffers && (0..regions.clone().count()).all(in_one_buffer);
+        self.ranks = ranks;
         self.addresses.clear();
-        for (index, region) in regions(tasks).enumerate() {
+        for (index, region) in regions.enumerate() {
             self.addresses.extend((0..ranks).map(
                 |rank| match region.storage().filter(|_| direct) {
                     Some(storage) => {
@@ -121,35 +167,30 @@ impl Operands {
         bytes / (tasks.len() * tasks[0].inputs.len()).next_power_of_two()
     }
 
+    #[inline]
+    pub fn of(&self, operand: usize, rank: usize) -> usize {
+        self.addresses[operand * self.ranks + rank]
+    }
+
     /// `stage` gives the start of a rank's stage, which is cut into shares of `share` bytes.
     #[inline]
     pub fn address(
         &self,
+        tasks: &[Task],
         task: usize,
         place: Place,
         share: usize,
         stage: impl FnOnce(usize) -> usize,
     ) -> usize {
-        let (rank, array) = if self.arrays == 1 {
-            (place.rank, task)
-        } else {
-            (place.rank / self.arrays, task * self.arrays + place.rank % self.arrays)
+        let (rank, array) = match tasks[0].inputs.len() {
+            1 => (place.rank, task),
+            arrays => (place.rank / arrays, task * arrays + place.rank % arrays),
         };
         place.offset
             + match place.area {
-                Area::Input => self.addresses[2 * array * self.ranks + rank],
-                Area::Output => self.addresses[(2 * array + 1) * self.ranks + rank],
+                Area::Input => self.of(2 * array, rank),
+                Area::Output => self.of(2 * array + 1, rank),
                 Area::Stage => stage(rank) + array * share,
             }
-    }
-
-    /// Repeats each rank's entry for each of its arrays.
-    pub fn by_array<'a>(&self, by_rank: &'a [usize]) -> std::borrow::Cow<'a, [usize]> {
-        match self.arrays {
-            1 => by_rank.into(),
-            arrays => {
-                by_rank.iter().flat_map(|&entry| std::iter::repeat_n(entry, arrays)).collect()
-            }
-        }
     }
 }

@@ -73,10 +73,17 @@ fn take_seats(count: usize) -> Result<Vec<Seat>> {
     }
     let seat = |rank| {
         let memory = process.take(Label::WORLD)?.expect("joining waits for it");
-        let board = Board::open(memory.as_fd(), members.clone())?;
+        let board = Board::open(memory, members.clone())?;
         Ok(Seat::new(Arc::clone(&process), board, Label::WORLD.group, rank))
     };
     process.own_ranks().map(seat).collect()
+}
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Greeting {
+    cores: [u8; CpuSet::MAX_CPU],
+    p2p: i8,
 }
 
 /// The first round, in which the ranks find out whether each can have a core.
@@ -86,8 +93,15 @@ fn greet(mut seat: Seat) -> Result<Group> {
         cores.iter_mut().enumerate().for_each(|(core, bit)| *bit = allowed.is_set(core).into());
     }
     seat.enter(Call::new(Operation::Join))?;
-    for theirs in seat.gather(Ok(cores))? {
+    let p2p = seat.switches.p2p;
+    for (rank, Greeting { cores: theirs, p2p: their_p2p }) in
+        seat.gather(Ok(Greeting { cores, p2p }))?.enumerate()
+    {
         cores.iter_mut().zip(theirs).for_each(|(bit, theirs)| *bit |= theirs);
+        if their_p2p != p2p {
+            let problem = format!("rank {rank} has {their_p2p}, and all must have the same");
+            return Err(Error::Setting { name: "RANKWIRE_P2P", value: p2p.to_string(), problem });
+        }
     }
     seat.crowded = cores.iter().filter(|&&bit| bit != 0).count() < seat.size();
     let gpu = Arc::new(GpuChoice::new(&seat));

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ptr::null_mut;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
@@ -20,6 +20,7 @@ struct Device {
     memory_bytes: usize,
     /// Made at first use, and kept: a context costs hundreds of megabytes.
     context: OnceLock<Context>,
+    spare_events: Mutex<Vec<usize>>,
 }
 
 struct Context {
@@ -60,6 +61,7 @@ fn list_devices() -> Result<Vec<Device>> {
             uuid,
             memory_bytes,
             context: OnceLock::new(),
+            spare_events: Mutex::default(),
         })
     };
     let mut count = 0;
@@ -150,6 +152,27 @@ impl Gpu {
         })
     }
 
+    /// The driver's rank for its link to the GPU with this identity, the worse of the two directions.
+    /// Lower is faster.
+    pub(crate) fn link_rank(self, uuid: [u8; 16]) -> usize {
+        let rank = |from, to| {
+            let (mut rank, attribute) =
+                (0, sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_PERFORMANCE_RANK);
+            // SAFETY: the driver writes only to `rank`.
+            unsafe { driver!(cuDeviceGetP2PAttribute(&mut rank, attribute, from, to)) }
+                .map_or(0, |()| rank as usize)
+        };
+        let peer =
+            DEVICES.iter().flatten().find(|device| device.uuid == uuid && uuid != self.0.uuid);
+        peer.map_or(0, |peer| {
+            rank(self.0.handle, peer.handle).max(rank(peer.handle, self.0.handle))
+        })
+    }
+
+    pub(super) fn spare_events(self) -> MutexGuard<'static, Vec<usize>> {
+        self.0.spare_events.lock().unwrap()
+    }
+
     fn opened(self) -> Result<&'static Context> {
         if let Some(context) = self.0.context.get() {
             return Ok(context);
@@ -195,6 +218,17 @@ impl Gpu {
         // SAFETY: the caller vouches for the range, and the copy ends while `bytes` is borrowed.
         unsafe {
             driver!(cuMemcpyHtoDAsync_v2(target, bytes.as_ptr().cast(), bytes.len(), stream))?;
+            driver!(cuStreamSynchronize(stream))
+        }
+    }
+
+    /// # Safety
+    /// `bytes` must be mapped on this GPU at `source`, and free to be overwritten at `target`.
+    pub(crate) unsafe fn read_now(self, target: *mut u8, source: u64, bytes: usize) -> Result<()> {
+        let (_entered, stream) = (self.enter()?, self.opened()?.setup_stream);
+        // SAFETY: the caller vouches for the ranges, and the copy ends before this returns.
+        unsafe {
+            driver!(cuMemcpyDtoHAsync_v2(target.cast(), source, bytes, stream))?;
             driver!(cuStreamSynchronize(stream))
         }
     }

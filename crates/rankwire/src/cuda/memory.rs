@@ -30,8 +30,7 @@ pub(crate) struct Physical {
 }
 
 impl Physical {
-    /// Also gives the descriptor by which others import it.
-    pub fn create(gpu: Gpu, bytes: u128) -> Result<(Self, OwnedFd)> {
+    pub fn create(gpu: Gpu, bytes: u128) -> Result<Self> {
         let _entered = gpu.enter()?;
         let properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -41,8 +40,8 @@ impl Physical {
             // SAFETY: these are plain integers.
             allocFlags: unsafe { std::mem::zeroed() },
         };
-        let (mut handle, mut descriptor, mut free, mut total) = (0, -1i32, 0, 0);
-        // SAFETY: the driver writes only to the locals, and the descriptor that it makes is ours.
+        let (mut handle, mut free, mut total) = (0, 0, 0);
+        // SAFETY: the driver writes only to the locals.
         unsafe {
             let status = (bytes <= gpu.memory_bytes() as u128)
                 .then(|| sys::cuMemCreate(&mut handle, bytes as usize, &properties, 0));
@@ -56,15 +55,22 @@ impl Physical {
                     available: free as u64,
                 });
             };
-            check("cuMemCreate", status)?;
-            let physical = Self { gpu, handle };
+            check("cuMemCreate", status).map(|()| Self { gpu, handle })
+        }
+    }
+
+    /// A descriptor by which others import it. It must have been created here.
+    pub fn export(&self) -> Result<OwnedFd> {
+        let (_entered, mut descriptor) = (self.gpu.enter()?, -1i32);
+        // SAFETY: the driver writes only to `descriptor`, and the one that it makes is ours.
+        unsafe {
             driver!(cuMemExportToShareableHandle(
                 (&raw mut descriptor).cast(),
-                handle,
+                self.handle,
                 DESCRIPTOR,
                 0
             ))?;
-            Ok((physical, OwnedFd::from_raw_fd(descriptor)))
+            Ok(OwnedFd::from_raw_fd(descriptor))
         }
     }
 

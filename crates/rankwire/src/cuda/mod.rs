@@ -1,19 +1,27 @@
 //! The CUDA driver, loaded at run time. No other module calls it.
 
 mod device;
+mod event;
+mod flags;
+mod graph;
 mod kernel;
 mod last_use;
 mod memory;
 mod stream;
+mod window;
 
 use cudarc::driver::sys;
 
 pub use device::Gpu;
+pub use event::Event;
+pub(crate) use flags::FlagOps;
+pub(crate) use graph::{Capture, Executable};
 pub use kernel::{Kernel, Module};
 pub(crate) use last_use::{LastUse, Mark};
 pub(crate) use memory::{GRANULE, Mapped, Physical, Pinned, Reservation, Scratch};
+pub(crate) use stream::Queue;
 pub use stream::Stream;
-pub(crate) use stream::{Event, FlagOps, Queue};
+pub(crate) use window::{IpcHandle, Window};
 
 use crate::{Error, Result};
 

@@ -1,4 +1,4 @@
-//! Streams and events, and the work other than kernels that is queued on them.
+//! Streams, and the copies and events that are queued on them.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys;
 
-use super::{Gpu, check, driver};
+use super::{Event, Gpu, check, driver};
 use crate::{Error, Result};
 
 const LEGACY_STREAM: usize = 1;
@@ -58,6 +58,18 @@ impl Stream {
     /// The `CUstream`, for the caller's own work. Null if this is no GPU stream.
     pub fn raw(&self) -> *mut c_void {
         self.0.as_ref().map_or(null_mut(), |queue| queue.raw.cast())
+    }
+
+    /// The point after all that has been queued so far.
+    pub fn record(&self) -> Result<Event> {
+        self.0.as_ref().ok_or_else(|| Error::invalid("stream", "is no GPU stream"))?.new_event()
+    }
+
+    /// Makes the stream's later work wait for `event`. The host does not wait.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        let queue = self.0.as_ref().ok_or_else(|| Error::invalid("stream", "is no GPU stream"))?;
+        let _entered = queue.gpu.enter()?;
+        queue.wait(event)
     }
 
     /// Blocks until the stream is idle, before the host touches what its work may be using.
@@ -134,7 +146,7 @@ impl Queue {
         if self.is_capturing()? {
             return Err(Error::invalid(
                 "stream",
-                "is being captured into a graph, which rankwire does not support",
+                "is being captured. Only collectives, halos and messages can be, by `Group::capture`, on the stream that it was given",
             ));
         }
         Ok(())
@@ -144,14 +156,20 @@ impl Queue {
     pub(super) fn mark(&self) -> Result<Arc<Event>> {
         let end = self.end.lock().unwrap();
         end.clone().unwrap_or_else(|| {
-            let (_entered, event) = (self.gpu.enter()?, Event::new(self.gpu)?);
+            let (_entered, event) = (self.gpu.enter()?, Event::spare(self.gpu)?);
             self.refuse_capture()?;
             self.record(&event)?;
             Ok(Arc::new(event))
         })
     }
 
-    pub(super) fn has_ended(&self) -> bool {
+    /// As `mark`, also within a capture, for callers to keep.
+    pub fn new_event(&self) -> Result<Event> {
+        let (_entered, event) = (self.gpu.enter()?, Event::spare(self.gpu)?);
+        self.record(&event).map(|()| event)
+    }
+
+    pub fn has_ended(&self) -> bool {
         self.end.lock().unwrap().is_some()
     }
 
@@ -189,6 +207,39 @@ impl Queue {
         // SAFETY: the caller vouches for the ranges.
         unsafe { driver!(cuMemcpyAsync(target, source, bytes, self.raw)) }
     }
+
+    /// Copies `rows` rows of `bytes`. Each end is an address and the distance between its rows.
+    ///
+    /// # Safety
+    /// As for `copy`.
+    pub unsafe fn copy_rows(
+        &self,
+        target: (u64, usize),
+        source: (u64, usize),
+        bytes: usize,
+        rows: usize,
+    ) -> Result<()> {
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            srcHost: std::ptr::null(),
+            srcDevice: source.0,
+            srcArray: null_mut(),
+            srcPitch: source.1,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            dstHost: null_mut(),
+            dstDevice: target.0,
+            dstArray: null_mut(),
+            dstPitch: target.1,
+            WidthInBytes: bytes,
+            Height: rows,
+        };
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { driver!(cuMemcpy2DAsync_v2(&copy, self.raw)) }
+    }
 }
 
 impl Drop for Queue {
@@ -203,94 +254,10 @@ impl Drop for Queue {
     }
 }
 
-fn completion(call: &'static str, status: sys::CUresult) -> Result<bool> {
+pub(super) fn completion(call: &'static str, status: sys::CUresult) -> Result<bool> {
     if status == sys::CUresult::CUDA_ERROR_NOT_READY {
         Ok(false)
     } else {
         check(call, status).map(|()| true)
-    }
-}
-
-pub(crate) struct Event {
-    gpu: Gpu,
-    raw: sys::CUevent,
-}
-
-// SAFETY: the driver lets any thread use an event.
-unsafe impl Send for Event {}
-// SAFETY: as above.
-unsafe impl Sync for Event {}
-
-impl Event {
-    pub fn new(gpu: Gpu) -> Result<Self> {
-        let (_entered, mut raw) = (gpu.enter()?, null_mut());
-        // SAFETY: the driver writes only to `raw`.
-        unsafe {
-            driver!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?
-        };
-        Ok(Self { gpu, raw })
-    }
-
-    pub fn has_happened(&self) -> Result<bool> {
-        let _entered = self.gpu.enter()?;
-        // SAFETY: the event exists.
-        completion("cuEventQuery", unsafe { sys::cuEventQuery(self.raw) })
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: this is its last use. Streams that wait for it are unaffected.
-        let _ =
-            self.gpu.enter().and_then(|_entered| unsafe { driver!(cuEventDestroy_v2(self.raw)) });
-    }
-}
-
-/// Setting and awaiting flags in stream order, with no kernel. A flag is a 64-bit word.
-#[derive(Default)]
-pub(crate) struct FlagOps(Vec<sys::CUstreamBatchMemOpParams>);
-
-// SAFETY: the operations are plain numbers.
-unsafe impl Send for FlagOps {}
-
-impl FlagOps {
-    /// Sets the low half of the word to `bits`, once the stream's earlier writes can be seen.
-    pub fn set(&mut self, flag: u64, bits: u32) {
-        let mut operation = Self::blank();
-        operation.writeValue.operation =
-            sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_32;
-        operation.writeValue.address = flag;
-        operation.writeValue.__bindgen_anon_1.value = bits;
-        self.0.push(operation);
-    }
-
-    /// Waits until the word has any of `bits`, or any bit of its high half.
-    pub fn wait(&mut self, flag: u64, bits: u32) {
-        let mut operation = Self::blank();
-        operation.waitValue.operation = sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WAIT_VALUE_64;
-        operation.waitValue.address = flag;
-        operation.waitValue.__bindgen_anon_1.value64 = u64::MAX << 32 | u64::from(bits);
-        operation.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_AND as u32;
-        self.0.push(operation);
-    }
-
-    fn blank() -> sys::CUstreamBatchMemOpParams {
-        sys::CUstreamBatchMemOpParams { pad: [0; 6] }
-    }
-
-    /// Queues the operations collected so far.
-    ///
-    /// # Safety
-    /// The flags must stay mapped until the operations have run.
-    pub unsafe fn submit(&mut self, queue: &Queue) -> Result<()> {
-        // The driver takes fewer than 256 at once.
-        let submitted = self.0.chunks_mut(255).try_for_each(|batch| {
-            // SAFETY: the caller vouches for the flags, and the driver copies the batch.
-            unsafe {
-                driver!(cuStreamBatchMemOp_v2(queue.raw, batch.len() as u32, batch.as_mut_ptr(), 0))
-            }
-        });
-        self.0.clear();
-        submitted
     }
 }

@@ -109,7 +109,7 @@ fn accumulate<T: Real>(
     let (_entered, queue) = (gpu.enter()?, stream.queue_on(gpu)?);
     queue.refuse_capture()?;
     let storages = || regions().filter_map(|region| region.storage());
-    storages().try_for_each(|storage| storage.use_on(&queue))?;
+    storages().try_for_each(|storage| storage.tracker.use_on(&queue))?;
     let adder = match adder.take().filter(|adder| adder.gpu == gpu) {
         Some(kept) => adder.insert(kept),
         None => adder.insert(GpuAdder::new(gpu)?),

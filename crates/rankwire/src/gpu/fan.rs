@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::cuda::{Gpu, Mark, Queue, Scratch};
 use crate::data::{Home, Region};
+use crate::memory::is_recording;
 use crate::{Result, Stream};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,9 +49,14 @@ impl Fan {
             .cloned()
             .map_or_else(|| Stream::NONE.queue_on(home), Ok)?;
         let _entered = home.enter()?;
-        main.refuse_capture()?;
+        if !is_recording(&main) {
+            main.refuse_capture()?;
+        }
         queues.iter().try_for_each(|queue| follow(&main, queue))?;
-        arrays.iter().filter_map(Region::storage).try_for_each(|storage| storage.use_on(&main))?;
+        arrays
+            .iter()
+            .filter_map(Region::storage)
+            .try_for_each(|storage| storage.tracker.use_on(&main))?;
 
         let originals: Vec<_> = arrays.iter().map(|array| array.start as u64).collect();
         let mut mirrors = Vec::new();

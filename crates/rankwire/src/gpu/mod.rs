@@ -5,40 +5,46 @@
 //! neither a late rank's `cudaFree` nor its first launch of a kernel can deadlock. The host waits
 //! for the other ranks' hosts, never for a GPU.
 
+mod collective;
+mod exchange;
 mod fan;
+mod layout;
 mod leader;
 mod program;
 mod stage;
+mod survey;
 
 use std::sync::{Arc, Mutex};
 
-use bytemuck::{Pod, Zeroable};
+pub(crate) use exchange::GpuHalo;
 pub(crate) use fan::{Fan, Role};
-use leader::{Leader, Work};
+use leader::{Lead, Leader};
+pub(crate) use program::Writer;
 use stage::Stage;
 
-use crate::cuda::{Event, Gpu, LastUse, Queue};
-use crate::membership::topology::{GpuPath, MAX_GPU_RANKS, Site, Topology};
+use crate::Result;
+use crate::cuda::{Event, Executable, Gpu, Queue};
+use crate::data::Region;
+use crate::membership::topology::{GpuPath, Topology};
+use crate::memory::Tracker;
 use crate::memory::gpu::GpuMemory;
-use crate::settings::GpuLink;
-use crate::sync::{Fault, Seat};
-use crate::task::{Operands, Task};
-use crate::{Error, Result};
+use crate::sync::{Fault, Seat, Work};
+use crate::task::Operands;
 
 /// One rank's GPU side of a group. Give it up with [`retire`](Self::retire).
 pub(crate) struct Engine {
     pub gpu: Gpu,
-    pub topology: Topology,
+    pub topology: Arc<Topology>,
     operands: Operands,
     /// Operations share flags and stages, so each follows the last, whatever their streams.
-    pub last_use: LastUse,
+    pub tracker: Arc<Tracker>,
     /// None if the rank is alone in its party.
     party: Option<Arc<Party>>,
     /// This rank's place in its party. The leader's is 0.
     place: usize,
     leader: Option<Leader>,
     /// For large calls and for small ones, each made at first use.
-    stages: [Option<Stage>; 2],
+    stages: [Option<Arc<Stage>>; 2],
     _signals: Option<GpuMemory>,
 }
 
@@ -51,9 +57,9 @@ struct Party {
 }
 
 impl Engine {
-    /// Collective: it fails on all ranks or none.
-    pub fn new(seat: &mut Seat, gpu: Result<Gpu>) -> Result<Self> {
-        let topology = survey(seat, &gpu)?;
+    /// Collective: it fails on all ranks or none. Calls that are `replayed` in graphs have their own.
+    pub fn new(seat: &mut Seat, gpu: Result<Gpu>, replayed: bool) -> Result<Self> {
+        let topology = Arc::new(survey::survey(seat, &gpu, replayed)?);
         let gpu = gpu?;
         let signals = (topology.path == GpuPath::Fused)
             .then(|| GpuMemory::new(seat, gpu, &topology, program::SIGNALS_BYTES));
@@ -69,12 +75,12 @@ impl Engine {
         let leader = (place == 0).then(|| Leader::new(seat, gpu, &topology, signals.as_ref()));
         let (party, leader) =
             seat.agree(party.transpose().and_then(|party| Ok((party, leader.transpose()?))))?;
-        let (operands, last_use) = Default::default();
+        let (operands, tracker) = Default::default();
         Ok(Self {
             gpu,
             topology,
             operands,
-            last_use,
+            tracker,
             party,
             place,
             leader,
@@ -83,12 +89,21 @@ impl Engine {
         })
     }
 
-    /// Meets the other ranks and queues the tasks.
-    pub fn run(&mut self, seat: &mut Seat, tasks: &[Task], queue: &Arc<Queue>) -> Result<()> {
+    /// Meets the other ranks in a call, and then has `queue_it` get to [`lead`](Self::lead).
+    ///
+    /// The `regions` are read and written in turn, and errors give them these `names`.
+    fn conduct<'a>(
+        &mut self,
+        seat: &mut Seat,
+        regions: impl Iterator<Item = &'a Region<'a>> + Clone,
+        names: [&'static str; 2],
+        queue: &Arc<Queue>,
+        queue_it: impl FnOnce(&mut Self, &mut Seat) -> Result<()>,
+    ) -> Result<()> {
         let _entered = self.gpu.enter().map_err(|error| seat.refuse(error))?;
-        self.prepare(seat, tasks, queue).map_err(|error| seat.refuse(error))?;
-        Operands::offer(seat, tasks);
-        let queued = self.meet_and_queue(seat, tasks, queue);
+        self.prepare(seat, regions.clone(), names, queue).map_err(|error| seat.refuse(error))?;
+        Operands::offer(seat, regions);
+        let queued = seat.meet().and_then(|()| queue_it(self, seat));
         if let Some(party) = self.party.as_ref().filter(|_| self.place > 0) {
             let _queueing = party.queueing.lock().unwrap();
             queue.wait(&party.events[0]).map_err(|error| seat.fail(error))?;
@@ -97,143 +112,88 @@ impl Engine {
     }
 
     /// All that can go wrong on this rank alone, before the others rely on it.
-    fn prepare(&mut self, seat: &Seat, tasks: &[Task], queue: &Arc<Queue>) -> Result<()> {
-        queue.refuse_capture()?;
-        for task in tasks {
-            if task.plan.ranks > MAX_GPU_RANKS {
-                return Err(Error::invalid(
-                    "arrays",
-                    format_args!(
-                        "makes {} in all, and the limit on GPUs is {MAX_GPU_RANKS}",
-                        task.plan.ranks
-                    ),
-                ));
-            }
-            for (argument, regions) in [("input", task.inputs), ("output", task.outputs)] {
-                for region in regions.iter().filter(|region| region.len > 0) {
-                    match region.gpu() {
-                        Some(gpu) if gpu == self.gpu => {
-                            region.storage().map_or(Ok(()), |storage| storage.use_on(queue))?
-                        }
-                        Some(gpu) => {
-                            return Err(Error::invalid(
-                                argument,
-                                format_args!("is on {gpu:?}, but this rank uses {:?}", self.gpu),
-                            ));
-                        }
-                        None => {}
-                    }
-                }
-            }
-            task.outputs
-                .iter()
-                .filter_map(|output| output.storage())
-                .for_each(|storage| storage.expect_write(seat));
+    fn prepare<'a>(
+        &mut self,
+        seat: &Seat,
+        regions: impl Iterator<Item = &'a Region<'a>>,
+        names: [&'static str; 2],
+        queue: &Arc<Queue>,
+    ) -> Result<()> {
+        let ticket = seat.next_ticket();
+        for (index, region) in regions.enumerate().filter(|(_, region)| region.len > 0) {
+            region.check_gpu(names[index % 2], self.gpu)?;
+            region.use_on(queue, (index % 2 == 1).then(|| ticket.clone()))?;
         }
-        self.last_use.move_to(queue)?;
-        seat.board().note_gpu_queued(seat.rank(), seat.round() + 1);
+        self.tracker.use_on(queue)?;
+        if !self.topology.replayed {
+            ticket.note_queued();
+        }
         match &self.party {
             Some(party) if self.place > 0 => queue.record(&party.events[self.place]),
             _ => Ok(()),
         }
     }
 
-    fn meet_and_queue(&mut self, seat: &mut Seat, tasks: &[Task], queue: &Queue) -> Result<()> {
-        seat.meet()?;
-        let topology = &self.topology;
-        let small = tasks
-            .iter()
-            .all(|task| task.input_bytes() <= Operands::stage_share(tasks, stage::SMALL_BYTES));
-        let through_buffers = match topology.path {
-            GpuPath::Fused => !small,
-            path => path == GpuPath::Relay,
-        };
-        let direct =
-            self.operands.resolve(seat, tasks, through_buffers) || topology.path == GpuPath::Events;
-        let staged = !direct && tasks.iter().any(|task| task.plan.longest_block() > 0);
-        let stage = &mut self.stages[usize::from(small)];
-        if staged && stage.is_none() {
-            *stage = Some(Stage::new(seat, self.gpu, topology, small)?);
-        }
+    /// On a leader, has `work` queue the party's share of the call that is being conducted.
+    fn lead(
+        &mut self,
+        seat: &mut Seat,
+        queue: &Queue,
+        work: impl FnOnce(&mut Lead, &Operands) -> Result<()>,
+    ) -> Result<()> {
         if let Some(leader) = &mut self.leader {
             let events = self.party.as_ref().map_or(&[][..], |party| &party.events);
             let _queueing = self.party.as_ref().map(|party| party.queueing.lock().unwrap());
             // A member that has given up raised the fault before it let go of its memory.
             seat.check()?;
-            let work = Work {
-                topology,
-                tasks,
-                operands: &self.operands,
-                stage: stage.as_ref().filter(|_| staged),
-                queue,
-            };
             let ordered = events.iter().skip(1).try_for_each(|event| queue.wait(event));
-            // SAFETY: all ranks have agreed on the call, and a leader that cannot queue it raises a
-            // fault. Buffers and this engine are freed only after their last use; for other
+            // The lead's promises hold: all ranks have agreed on the call, and a leader that cannot
+            // queue it raises a fault. What is tracked is freed only after its last use; for other
             // memory, that is the promise made to `GpuSlice::from_raw`.
-            let queued = ordered.and_then(|()| unsafe { leader.queue(&work) });
+            let mut lead = Lead { leader, topology: &self.topology, queue };
+            let queued =
+                ordered.and_then(|()| work(&mut lead, &self.operands)).and_then(|()| lead.flush());
             let recorded = events.first().map_or(Ok(()), |done| queue.record(done));
             queued.and(recorded).map_err(|error| seat.fail(error))?;
         }
         // No thread returns, and perhaps blocks the driver, until all its process's work is queued.
-        if topology.threaded { seat.step() } else { Ok(()) }
+        if self.topology.threaded { seat.step() } else { Ok(()) }
+    }
+
+    /// Meets the other ranks, and launches a graph that has `used` these things, perhaps to write.
+    ///
+    /// # Safety
+    /// The GPU must have been entered. What else the graph uses must be valid until it has run.
+    pub unsafe fn replay(
+        &mut self,
+        seat: &mut Seat,
+        graph: &Executable,
+        used: &[(Arc<Tracker>, bool)],
+        queue: &Arc<Queue>,
+    ) -> Result<()> {
+        let ticket = seat.next_ticket();
+        let ordered = used.iter().try_for_each(|(tracker, written)| {
+            tracker.write_on(queue, written.then(|| ticket.clone()))
+        });
+        ticket.note_queued();
+        seat.agree(ordered.and_then(|()| self.tracker.use_on(queue)))?;
+        // SAFETY: the trackers know of the queue, and the caller vouches for the rest.
+        unsafe { graph.launch(queue) }.map_err(|error| seat.fail(error))?;
+        // As in `lead`.
+        if self.topology.threaded { seat.step() } else { Ok(()) }
     }
 
     /// Frees the engine once its work is done. Until then, the process goes on watching its peers.
     pub fn retire(mut self, seat: &Seat) {
         let (board, process) = (Arc::clone(seat.board()), Arc::clone(seat.process()));
-        let (rank, round) = (seat.rank(), seat.round());
-        std::mem::take(&mut self.last_use).then(process.generation, move |outcome| {
+        let (rank, round, replayed) = (seat.rank(), seat.round(), self.topology.replayed);
+        std::mem::take(&mut self.tracker).finally(move |outcome| {
             match outcome {
-                Ok(()) if board.has_fault() => {}
-                Ok(()) => board.note_gpu_finished(rank, round + 1),
+                Ok(()) if board.has_fault() || replayed => {}
+                Ok(()) => board.note_gpu_finished(rank, Work::Rounds, round + 1),
                 Err(error) => board.raise(Fault::Failed, rank, &error.to_string()),
             }
             drop((self, process));
         });
     }
-}
-
-/// Finds out which GPUs the ranks use, and how they are connected.
-fn survey(seat: &mut Seat, gpu: &Result<Gpu>) -> Result<Topology> {
-    #[derive(Clone, Copy, Pod, Zeroable)]
-    #[repr(C)]
-    struct Card {
-        uuid: [u8; 16],
-        mps: u8,
-        link: u8,
-    }
-    let (ranks, link) = (seat.size(), seat.process().settings.gpu_link);
-    let card = gpu.clone().and_then(|gpu| {
-        if ranks > MAX_GPU_RANKS {
-            return Err(Error::invalid(
-                "memory",
-                format_args!("is on GPUs, where the limit is {MAX_GPU_RANKS} ranks, not {ranks}"),
-            ));
-        }
-        // Whether MPS serves a process is known once it has a context.
-        let _entered = gpu.enter()?;
-        Ok(Card { uuid: gpu.uuid(), mps: gpu.under_mps().into(), link: link as u8 })
-    });
-    let cards: Vec<_> = seat.gather(card)?.collect();
-    let gpu = gpu.clone()?;
-    let reaches =
-        cards.iter().rev().fold(0u64, |mask, card| mask << 1 | u64::from(gpu.reaches(card.uuid)));
-    let reaches: Vec<_> = seat.gather(Ok(reaches))?.collect();
-    let site = |rank: usize| {
-        let process = seat.process().process_of(seat.board().members[rank]);
-        Site { process, uuid: cards[rank].uuid, mps: cards[rank].mps != 0, reaches: reaches[rank] }
-    };
-    // If the processes were given different settings, the most cautious one holds.
-    let link = [GpuLink::Host, GpuLink::Peer]
-        .into_iter()
-        .find(|&link| cards.iter().any(|card| card.link == link as u8));
-    let topology =
-        Topology::choose(&(0..ranks).map(site).collect::<Vec<_>>(), link.unwrap_or(GpuLink::Auto));
-    if topology.path == GpuPath::ThroughHost && link != Some(GpuLink::Host) && seat.rank() == 0 {
-        eprintln!(
-            "rankwire: some ranks' GPUs cannot see or reach each other, so GPU data passes through host memory"
-        );
-    }
-    Ok(topology)
 }

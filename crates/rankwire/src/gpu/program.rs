@@ -1,22 +1,30 @@
-//! Writes and launches programs for kernels/program.cu, whose constants and layouts these match.
+//! Writes and launches programs for kernels/program.cuh, whose constants and layouts these match.
 
 use std::sync::LazyLock;
 
+use crate::Result;
 use crate::cuda::{Gpu, Kernel, Module, Queue};
-use crate::element::Kind;
 
-use crate::{Reduction, Result};
-
-const THREADS: u32 = 256;
-const REDUCE_TILE_BYTES: usize = 8 << 10;
-const COPY_TILE_BYTES: usize = 16 << 10;
-/// A kernel whose blocks wait is given at most this many tiles for each.
-const PASSES: usize = 8;
+pub(super) const THREADS: usize = 256;
 const MOST_BLOCKS: usize = 2048;
-const WORDS: usize = 248;
-const WIDE: usize = 16;
 /// The room that a party's `Signals` need.
 pub(super) const SIGNALS_BYTES: u128 = 1024;
+
+/// The kernels differ only in how many words they take.
+const KERNELS: [(&str, usize); 3] = [("run_short", 248), ("run_medium", 1000), ("run_long", 4000)];
+
+// The bits of a barrier's word.
+pub(super) const ARRIVES: u64 = 1 << 8;
+pub(super) const WAITS: u64 = 1 << 16;
+const GATHERS: u64 = 1 << 24;
+const TRIGGERS: u64 = 1 << 32;
+
+/// Which transfers a program can hold.
+#[derive(Clone, Copy)]
+pub(super) enum Dialect {
+    Collective,
+    Layout,
+}
 
 /// How the kernels of a group's parties find each other.
 #[derive(Clone, Copy, Default)]
@@ -27,167 +35,175 @@ pub(super) struct Peers {
     pub signals_stride: u64,
     pub leaders: u64,
     pub rank: u32,
-    pub several_gpus: u32,
+    pub several_gpus: u16,
+    pub replayed: u16,
 }
 
 #[repr(C)]
 struct Program {
-    barriers: u64,
     peers: Peers,
-    brief: usize,
-    length: usize,
-    words: [u64; WORDS],
+    earlier_barriers: u64,
+    barriers: u32,
+    length: u32,
+    words: [u64; KERNELS[2].1],
 }
 
-pub(crate) struct Writer {
-    kernel: Kernel,
-    program: Program,
-    barriers: u64,
-    /// Where the last barrier ends, until something follows it.
-    barrier_end: Option<usize>,
-    /// How many blocks the program may have, given the barriers at which they all wait.
-    block_limit: usize,
-    /// The tiles since the last barrier, and the most between any two.
-    tiles: usize,
-    most_tiles: usize,
-    /// The limits for a barrier that starts a program, which needs one block of every party to be
-    /// running, and for a later one, which needs them all. Both allow for a second group at work.
+/// The kernels of one dialect.
+struct Interpreter {
+    kernels: Vec<Kernel>,
+    /// The most blocks for a barrier that starts a program, which needs one block of every party to
+    /// be running, and for a later one, which needs them all. Both allow for a second group at work.
     waiting_blocks: [usize; 2],
 }
 
+impl Interpreter {
+    fn new(gpu: Gpu, dialect: Dialect, ahead: bool, crowd: usize) -> Result<Self> {
+        static PTX: [&str; 2] = [
+            include_str!("../../kernels/collective.ptx"),
+            include_str!("../../kernels/layout.ptx"),
+        ];
+        static SM_90_PTX: LazyLock<[String; 2]> = LazyLock::new(|| {
+            PTX.map(|ptx| ptx.replace(".target sm_70", ".target sm_90").replace("//sm_90 ", ""))
+        });
+        let (is_sm_90, index) = (gpu.major_version() >= 9, dialect as usize);
+        let module = Module::shared(gpu, if is_sm_90 { &SM_90_PTX[index] } else { PTX[index] })?;
+        let (mut kernels, mut resident) = (Vec::new(), usize::MAX);
+        for (name, _) in if let Dialect::Layout = dialect { &KERNELS } else { &KERNELS[..1] } {
+            let kernel = module.kernel(name)?;
+            resident = resident.min(kernel.resident_blocks(THREADS as u32)?);
+            kernels.push(if is_sm_90 && ahead { kernel.launched_ahead() } else { kernel });
+        }
+        let waiting_blocks = [(resident - 1) / (2 * (crowd - 1).max(1)), resident / (2 * crowd)];
+        Ok(Self {
+            kernels,
+            waiting_blocks: waiting_blocks.map(|blocks| blocks.clamp(1, MOST_BLOCKS)),
+        })
+    }
+}
+
+pub(crate) struct Writer {
+    interpreters: [Interpreter; 2],
+    /// May change only between launches.
+    pub(super) dialect: Dialect,
+    program: Box<Program>,
+    draft: Draft,
+}
+
+/// What is known about the program that is being written.
+#[derive(Default)]
+struct Draft {
+    /// How many blocks it may have, if they all wait at a barrier.
+    block_limit: Option<usize>,
+    /// The tiles since the last wait, and the most between any two.
+    tiles: usize,
+    most_tiles: usize,
+    last_wait: Option<usize>,
+    /// Added to the next barrier.
+    extra_bits: u64,
+}
+
 impl Writer {
+    /// For programs without barriers.
+    pub fn alone(gpu: Gpu) -> Result<Self> {
+        Self::new(gpu, Peers::default(), 1)
+    }
+
     /// `crowd` parties share the GPU.
     pub(super) fn new(gpu: Gpu, peers: Peers, crowd: usize) -> Result<Self> {
-        static PTX: &str = include_str!("../../kernels/program.ptx");
-        static SM_90_PTX: LazyLock<String> =
-            LazyLock::new(|| PTX.replace(".target sm_70", ".target sm_90").replace("//sm_90 ", ""));
-        let is_sm_90 = gpu.major_version() >= 9;
-        let kernel =
-            Module::shared(gpu, if is_sm_90 { &SM_90_PTX } else { PTX })?.kernel("run_program")?;
-        let resident = kernel.resident_blocks(THREADS)?;
+        // Older drivers cannot capture a launch that is ahead of its turn.
+        let load = |dialect| {
+            Interpreter::new(gpu, dialect, peers.leaders != 0 && peers.replayed == 0, crowd)
+        };
         Ok(Self {
-            kernel: if is_sm_90 && peers.leaders != 0 { kernel.launched_ahead() } else { kernel },
-            program: Program { barriers: 0, peers, brief: 0, length: 0, words: [0; WORDS] },
-            barriers: 0,
-            barrier_end: None,
-            block_limit: MOST_BLOCKS,
-            tiles: 0,
-            most_tiles: 0,
-            waiting_blocks: [(resident - 1) / (2 * (crowd - 1).max(1)), resident / (2 * crowd)]
-                .map(|blocks| blocks.clamp(1, MOST_BLOCKS)),
+            interpreters: [load(Dialect::Collective)?, load(Dialect::Layout)?],
+            dialect: Dialect::Layout,
+            program: Box::new(Program {
+                peers,
+                earlier_barriers: 0,
+                barriers: 0,
+                length: 0,
+                words: [0; _],
+            }),
+            draft: Draft::default(),
         })
     }
 
-    /// Whether `bytes` of work is too much for the blocks that may wait. Such work is faster in
-    /// launches of its own, which end at each barrier and so can be of any size.
-    pub(super) fn is_long(&self, bytes: usize, direct: bool) -> bool {
-        bytes > PASSES * self.waiting_blocks[usize::from(!direct)] * REDUCE_TILE_BYTES
+    /// How many blocks may wait at a barrier, which may be one that `opens` its program.
+    pub(super) fn waiting_blocks(&self, opens: bool) -> usize {
+        self.interpreters[self.dialect as usize].waiting_blocks[usize::from(!opens)]
     }
 
-    /// Declares that every party does the call, of `bytes` of work, in one launch. If all their
-    /// blocks fit on the GPU together, the stream's next kernel may then start to launch early.
-    pub(super) fn is_one_launch(&mut self, bytes: usize) {
-        if bytes <= self.waiting_blocks[1] * REDUCE_TILE_BYTES {
-            (self.program.brief, self.block_limit) = (1, self.waiting_blocks[1]);
-        }
+    /// Declares that every party does the coming call in one launch of few blocks. Once those are
+    /// all running, at the first barrier, the stream's next kernel may start to launch.
+    pub(super) fn is_brief(&mut self) {
+        self.draft.block_limit = Some(self.waiting_blocks(false));
+        self.draft.extra_bits = GATHERS | TRIGGERS;
     }
 
-    /// Adds a copy, or a reduction of elements of some kind and size.
+    /// Adds a transfer of so many tiles, or a barrier.
     ///
     /// # Safety
-    /// The GPU must have been entered. The `addresses`, of which the first `sources` are read, must
-    /// be valid for `bytes` until the queue has run the program.
-    pub(super) unsafe fn transfer(
+    /// The GPU must have been entered. All that the words name must be valid until the queue has
+    /// run the program.
+    pub(super) unsafe fn write(
         &mut self,
         queue: &Queue,
-        rule: Option<(Kind, Reduction, usize)>,
-        bytes: usize,
-        addresses: &[usize],
-        sources: usize,
+        tiles: usize,
+        words: &[u64],
     ) -> Result<()> {
-        let (kind, reduction, grain) = rule.unwrap_or((Kind::Plain, Reduction::Sum, 1));
-        // If the addresses are all equally misaligned, a short head brings them into line.
-        let head = addresses[0].wrapping_neg() % WIDE;
-        let in_step = head.is_multiple_of(grain)
-            && addresses.iter().all(|address| (address + head).is_multiple_of(WIDE));
-        let head = if in_step { head.min(bytes) } else { 0 };
-        let body_end = bytes - (bytes - head) % WIDE;
-        for part in
-            [head..body_end, 0..head, body_end..bytes].into_iter().filter(|part| !part.is_empty())
-        {
-            let low_bits =
-                addresses.iter().fold(part.len(), |bits, address| bits | (address + part.start));
-            let alignment =
-                [WIDE, 4].into_iter().find(|&width| low_bits.is_multiple_of(width)).unwrap_or(1);
-            let instruction = [
-                sources,
-                addresses.len() - sources,
-                alignment,
-                kind as usize,
-                reduction as usize,
-                0,
-                0,
-                0,
-            ];
-            // SAFETY: the caller vouches for all that is in the program.
-            unsafe { self.make_room(queue, 2 + addresses.len())? };
-            self.push(u64::from_le_bytes(instruction.map(|field| field as u8)));
-            self.push(part.len() as u64);
-            addresses.iter().for_each(|address| self.push((address + part.start) as u64));
-            self.tiles += part.len().div_ceil(if rule.is_some() {
-                REDUCE_TILE_BYTES
-            } else {
-                COPY_TILE_BYTES
-            });
-            self.most_tiles = self.most_tiles.max(self.tiles);
+        let kernels = self.interpreters[self.dialect as usize].kernels.len();
+        if self.program.length as usize + words.len() > KERNELS[kernels - 1].1 {
+            // SAFETY: the caller has vouched for all that is in the program.
+            unsafe { self.launch(queue)? };
         }
-        Ok(())
-    }
-
-    /// # Safety
-    /// As for `transfer`. Every party must reach as many barriers.
-    pub(super) unsafe fn barrier(&mut self, queue: &Queue) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.make_room(queue, 1)? };
-        self.push(0);
-        self.barrier_end = Some(self.program.length);
-        self.barriers += 1;
-        self.tiles = 0;
-        Ok(())
-    }
-
-    fn push(&mut self, word: u64) {
+        let at = self.program.length as usize;
         // At a barrier that ends the program, only one block waits.
-        if let Some(end) = self.barrier_end.take() {
-            self.block_limit = self.block_limit.min(self.waiting_blocks[usize::from(end > 1)]);
+        if let Some(wait) = self.draft.last_wait.filter(|wait| wait + 1 == at) {
+            let limit = self.waiting_blocks(wait == 0);
+            self.draft.block_limit =
+                Some(self.draft.block_limit.map_or(limit, |old| old.min(limit)));
         }
-        self.program.words[self.program.length] = word;
-        self.program.length += 1;
+        self.program.words[at..at + words.len()].copy_from_slice(words);
+        self.program.length += words.len() as u32;
+        self.draft.tiles += tiles;
+        self.draft.most_tiles = self.draft.most_tiles.max(self.draft.tiles);
+        Ok(())
     }
 
+    /// Adds one or both `halves` of a barrier.
+    ///
     /// # Safety
-    /// As for `launch`.
-    unsafe fn make_room(&mut self, queue: &Queue, words: usize) -> Result<()> {
+    /// As for `write`. Every party must arrive at as many barriers.
+    pub(super) unsafe fn barrier(&mut self, queue: &Queue, halves: u64) -> Result<()> {
+        let word = halves | std::mem::take(&mut self.draft.extra_bits);
         // SAFETY: the caller's promise is the same.
-        if self.program.length + words > WORDS { unsafe { self.launch(queue) } } else { Ok(()) }
+        unsafe { self.write(queue, 0, &[word])? };
+        self.program.barriers += u32::from(halves & ARRIVES != 0);
+        if halves & WAITS != 0 {
+            (self.draft.last_wait, self.draft.tiles) = (Some(self.program.length as usize - 1), 0);
+        }
+        Ok(())
     }
 
     /// Launches what has been written, if anything.
     ///
     /// # Safety
     /// The promises made for the program's instructions must hold for `queue`.
-    pub(super) unsafe fn launch(&mut self, queue: &Queue) -> Result<()> {
-        if self.program.length == 0 {
+    pub unsafe fn launch(&mut self, queue: &Queue) -> Result<()> {
+        let (program, draft) = (&mut *self.program, std::mem::take(&mut self.draft));
+        if program.length == 0 {
             return Ok(());
         }
-        let blocks = self.most_tiles.clamp(1, self.block_limit);
-
-        // SAFETY: `Program` matches the kernel's parameter, and the caller vouches for its contents.
-        let launched =
-            unsafe { self.kernel.launch_on(queue, blocks as u32, THREADS, &self.program) };
-        self.program.barriers += std::mem::take(&mut self.barriers);
-        (self.program.length, self.program.brief, self.tiles, self.most_tiles) = (0, 0, 0, 0);
-        (self.barrier_end, self.block_limit) = (None, MOST_BLOCKS);
+        if let Some(wait) = draft.last_wait {
+            program.words[wait] |= TRIGGERS;
+        }
+        let smallest = KERNELS.partition_point(|kernel| kernel.1 < program.length as usize);
+        let kernel = self.interpreters[self.dialect as usize].kernels[smallest];
+        let blocks = draft.most_tiles.clamp(1, draft.block_limit.unwrap_or(MOST_BLOCKS));
+        // SAFETY: `Program` starts with the kernel's parameter, whose contents the caller vouches for.
+        let launched = unsafe { kernel.launch_on(queue, blocks as u32, THREADS as u32, program) };
+        program.earlier_barriers += u64::from(program.barriers);
+        (program.barriers, program.length) = (0, 0);
         launched
     }
 }

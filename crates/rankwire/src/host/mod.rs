@@ -5,13 +5,16 @@
 //! rounds: directly between buffers where that pays, and otherwise through the board's stages.
 
 mod combine;
+mod exchange;
+pub(crate) mod layout;
 
 use combine::Lanes;
 pub use combine::{Reduce, Reducer};
+pub(crate) use exchange::HostHalo;
 
 use crate::plan::{self, Move, Mover, Place, Point, Schedule, Staging};
 use crate::sync::{STAGE_BYTES, Seat};
-use crate::task::{Operands, Task};
+use crate::task::{self, Operands, Task};
 use crate::{Departure, Error, Result};
 
 /// The most that a rank posts in a single round.
@@ -201,14 +204,15 @@ impl Executor {
     }
 
     fn follow_schedule(&mut self, seat: &mut Seat, tasks: &[Task]) -> Result<()> {
-        Operands::offer(seat, tasks);
+        Operands::offer(seat, task::regions(tasks));
         seat.meet()?;
         let (party, ranks) = (seat.rank(), seat.size());
         let pays =
             |task: &Task| task.plan.longest_block() >= CACHED_BYTES || task.is_within_one_buffer();
-        let direct = self.operands.resolve(seat, tasks, tasks.iter().all(pays)) || ranks == 1;
+        let direct =
+            self.operands.resolve(seat, task::regions(tasks), tasks.iter().all(pays)) || ranks == 1;
         let share = Operands::stage_share(tasks, STAGE_BYTES);
-        let party_of = self.operands.by_array(&self.party_of);
+        let party_of = Task::by_array(tasks, &self.party_of);
         let schedule = |index: usize| {
             let task @ Task { plan, .. } = &tasks[index];
             Schedule {
@@ -274,7 +278,8 @@ impl Mover for HostMover<'_> {
         targets: impl Iterator<Item = Place>,
     ) -> Result<()> {
         let stage = |rank| self.seat.payload(rank, self.window_round, STAGE_BYTES) as usize;
-        let address = |place| self.operands.address(task, place, self.share, stage) as *mut u8;
+        let address =
+            |place| self.operands.address(self.tasks, task, place, self.share, stage) as *mut u8;
         let reducer = self.tasks[task].reducer.as_ref().filter(|_| reduce);
         let sources = sources.map(|place| address(place).cast_const());
         // SAFETY: a schedule stays within the operands and stages, and gives each byte one writer

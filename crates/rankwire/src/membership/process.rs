@@ -135,10 +135,12 @@ impl Process {
         Ok(object)
     }
 
-    /// Tells the launcher that this process is failing because of `world_rank`.
-    pub fn blame(&self, world_rank: usize) {
-        if !self.own_ranks().contains(&world_rank) {
-            supervisor::blame(&self.job, self.process_of(world_rank));
+    /// Tells the launcher if this process is failing because of a rank in another.
+    pub fn blame_for(&self, error: &Error) {
+        if let Error::Gone { rank, .. } | Error::Failed { rank, .. } = *error
+            && !self.own_ranks().contains(&rank)
+        {
+            supervisor::blame(&self.job, self.process_of(rank));
         }
     }
 }

@@ -59,12 +59,17 @@ pub(crate) struct Topology {
     pub gpu_of: Vec<usize>,
     /// The most parties whose kernels must fit on one card at once.
     pub crowd: usize,
-    /// Some process has several ranks.
+    /// Some process has several ranks, which queue work at once.
     pub threaded: bool,
+    /// It is for calls in graphs.
+    pub replayed: bool,
+    /// By rank: its GPU's identity.
+    pub uuids: Vec<[u8; 16]>,
 }
 
 impl Topology {
-    pub fn choose(sites: &[Site], link: GpuLink) -> Self {
+    /// Each rank launches a graph of its own, so for calls that are `replayed`, each is a party.
+    pub fn choose(sites: &[Site], link: GpuLink, replayed: bool) -> Self {
         let ranks = 0..sites.len();
         let first = |same: &dyn Fn(usize) -> bool| ranks.clone().find(|&rank| same(rank)).unwrap();
         let share_a_gpu = |a: &Site, b: &Site| {
@@ -77,7 +82,9 @@ impl Topology {
         let leader_of: Vec<_> = (ranks.clone())
             .map(|rank| {
                 first(&|other| {
-                    gpu_of[other] == gpu_of[rank] && sites[other].process == sites[rank].process
+                    gpu_of[other] == gpu_of[rank]
+                        && sites[other].process == sites[rank].process
+                        && (!replayed || other == rank)
                 })
             })
             .collect();
@@ -87,11 +94,14 @@ impl Topology {
         let all_reach =
             sites.iter().all(|site| ranks.clone().all(|rank| site.reaches >> rank & 1 == 1));
         let time_sliced = leaders.iter().any(|&leader| {
-            gpu_of[leader] != leader && !(sites[leader].mps && sites[gpu_of[leader]].mps)
+            let (site, first) = (&sites[leader], &sites[gpu_of[leader]]);
+            site.process != first.process && !(site.mps && first.mps)
         });
         let path = match () {
             () if leaders.len() == 1 => GpuPath::Events,
-            () if !all_reach || link == GpuLink::Host => GpuPath::ThroughHost,
+            () if !all_reach || link == GpuLink::Host && gpu_of.iter().any(|&gpu| gpu != 0) => {
+                GpuPath::ThroughHost
+            }
             () if time_sliced => GpuPath::Relay,
             () => GpuPath::Fused,
         };
@@ -112,10 +122,13 @@ impl Topology {
             workers: worker_of.iter().max().unwrap() + 1,
             worker_of,
             crowd: leaders.iter().map(|&leader| on_card(leader)).max().unwrap(),
-            threaded: ranks
-                .clone()
-                .any(|rank| first(&|other| sites[other].process == sites[rank].process) != rank),
+            threaded: !replayed
+                && ranks.clone().any(|rank| {
+                    first(&|other| sites[other].process == sites[rank].process) != rank
+                }),
             gpu_of,
+            replayed,
+            uuids: sites.iter().map(|site| site.uuid).collect(),
         }
     }
 
@@ -146,7 +159,7 @@ mod tests {
     }
 
     fn choose(layout: &[(usize, u8)], mps: bool) -> Topology {
-        Topology::choose(&sites(layout, mps), GpuLink::Auto)
+        Topology::choose(&sites(layout, mps), GpuLink::Auto, false)
     }
 
     #[test]
@@ -163,7 +176,7 @@ mod tests {
     fn one_process_outside_mps_stops_all_spinning() {
         let mut sites = sites(&[(0, 0), (1, 0), (2, 0)], true);
         sites[2].mps = false;
-        assert_eq!(Topology::choose(&sites, GpuLink::Auto).path, GpuPath::Relay);
+        assert_eq!(Topology::choose(&sites, GpuLink::Auto, false).path, GpuPath::Relay);
     }
 
     #[test]
@@ -185,10 +198,18 @@ mod tests {
     }
 
     #[test]
+    fn in_a_graph_threads_spin_unless_another_process_shares_their_gpu() {
+        let replay = |layout| Topology::choose(&sites(layout, false), GpuLink::Auto, true);
+        let threads = replay(&[(0, 0), (0, 0), (1, 1)]);
+        assert_eq!((threads.path, threads.parties, threads.crowd), (GpuPath::Fused, 3, 2));
+        assert_eq!(replay(&[(0, 0), (0, 0), (1, 0)]).path, GpuPath::Relay);
+    }
+
+    #[test]
     fn one_missing_link_sends_data_through_the_host() {
         let mut sites = sites(&[(0, 0), (1, 0), (2, 1)], false);
         sites[2].reaches = 0b100;
-        let topology = Topology::choose(&sites, GpuLink::Auto);
+        let topology = Topology::choose(&sites, GpuLink::Auto, false);
         assert_eq!(topology.path, GpuPath::ThroughHost);
         assert!(topology.addresses(0, 1) && !topology.addresses(0, 2));
     }

@@ -1,7 +1,7 @@
 //! Symmetric GPU memory. Each rank owns *extents* of physical memory and maps everyone's, end to
 //! end, into a range of addresses reserved ahead. Growing adds an extent, and copies nothing.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use crate::Result;
@@ -51,7 +51,10 @@ impl GpuMemory {
             return seat.meet();
         }
         let (own, exported) = match Physical::create(self.gpu, extra) {
-            Ok((own, descriptor)) => (Some(own), Ok(Some(descriptor))),
+            Ok(own) => {
+                let exported = own.export().map(Some);
+                (Some(own), exported)
+            }
             Err(error) => (None, Err(error)),
         };
         let prepared = seat.pass(exported, 0..seat.size())?.and_then(|descriptors| {
@@ -133,6 +136,17 @@ impl GpuMemory {
             Some(_) => (self.start(rank) + TABLE_BYTES) as *mut u8,
             None => std::ptr::null_mut(),
         }
+    }
+
+    /// This rank's extents and their lengths. They start at the [`table`](Self::table).
+    pub fn export(&self) -> Result<Vec<(OwnedFd, usize)>> {
+        let export = |extent: &Extent| {
+            Ok((
+                extent.by_rank[self.rank].as_ref().expect("it is this rank's").export()?,
+                extent.bytes,
+            ))
+        };
+        self.extents.iter().map(export).collect()
     }
 
     pub fn table(&self) -> *const u8 {

@@ -57,7 +57,7 @@ impl Drop for HostMemory {
 }
 
 /// The kernel grants shared memory of any size, and kills a process when it runs out.
-fn check_room(needed: u128) -> Result<()> {
+pub(crate) fn check_room(needed: u128) -> Result<()> {
     let mut system = System::new().map_err(Error::os("find out how much memory is free"))?;
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     let own = sysinfo::Pid::from_u32(std::process::id());

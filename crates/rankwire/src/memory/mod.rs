@@ -5,11 +5,13 @@ pub(crate) mod host;
 mod ledger;
 pub(crate) mod shared;
 mod storage;
+mod tracker;
 
 use std::fmt;
 
 pub(crate) use ledger::Ledger;
 pub(crate) use storage::{Backing, Identity, Storage};
+pub(crate) use tracker::{Held, Keepers, Recording, Tracker, admit, is_recording};
 
 /// Where data lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

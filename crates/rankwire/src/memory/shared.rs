@@ -29,9 +29,28 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(memory: BorrowedFd, bytes: usize) -> Result<Self> {
+        Self::at(memory, 0, bytes, MapFlags::empty())
+    }
+
+    /// Pages that exist already, or that are `made` now, also past the end of `memory`.
+    pub fn part(memory: BorrowedFd, offset: u64, bytes: usize, made: bool) -> Result<Self> {
+        if made {
+            take_pages(memory, offset, bytes)?;
+        }
+        Self::at(memory, offset, bytes, MapFlags::POPULATE)
+    }
+
+    fn at(memory: BorrowedFd, offset: u64, bytes: usize, flags: MapFlags) -> Result<Self> {
         // SAFETY: the kernel picks a range that nothing else uses.
         let start = unsafe {
-            mm::mmap(std::ptr::null_mut(), bytes, READ_WRITE, MapFlags::SHARED, memory, 0)
+            mm::mmap(
+                std::ptr::null_mut(),
+                bytes,
+                READ_WRITE,
+                MapFlags::SHARED | flags,
+                memory,
+                offset,
+            )
         };
         Ok(Self { start: start.map_err(Error::os("map shared memory"))?.cast(), bytes })
     }
@@ -47,11 +66,9 @@ impl Mapping {
         assert!(pages.end <= self.bytes);
         let (offset, flags) =
             (pages.start as u64, MapFlags::SHARED | MapFlags::FIXED | MapFlags::POPULATE);
-        rustix::io::retry_on_intr(|| {
-            fs::fallocate(memory, FallocateFlags::empty(), offset, pages.len() as u64)
-        })
+        take_pages(memory, offset, pages.len())?;
         // SAFETY: this maps the same pages over themselves, within this mapping.
-        .and_then(|()| unsafe {
+        let mapped = unsafe {
             mm::mmap(
                 self.start.add(pages.start).cast(),
                 pages.len(),
@@ -60,10 +77,16 @@ impl Mapping {
                 memory,
                 offset,
             )
-        })
-        .map(drop)
-        .map_err(|error| Error::os("fill shared memory")(format!("{} bytes: {error}", pages.len())))
+        };
+        mapped.map(drop).map_err(Error::os("map shared memory"))
     }
+}
+
+fn take_pages(memory: BorrowedFd, offset: u64, bytes: usize) -> Result<()> {
+    rustix::io::retry_on_intr(|| {
+        fs::fallocate(memory, FallocateFlags::empty(), offset, bytes as u64)
+    })
+    .map_err(|error| Error::os("fill shared memory")(format!("{bytes} bytes: {error}")))
 }
 
 impl Drop for Mapping {

@@ -1,14 +1,14 @@
 //! A buffer without its element type, and whether its contents can be trusted.
 
 use std::ptr::{null, null_mut};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use super::Ledger;
 use super::gpu::GpuMemory;
 use super::host::HostMemory;
-use crate::cuda::{LastUse, Mark, Queue};
+use super::{Ledger, Tracker};
+
 use crate::membership::Generation;
-use crate::sync::{Board, Seat, Token};
+use crate::sync::Token;
 use crate::{Error, Memory, Result};
 
 pub(crate) enum Backing {
@@ -53,14 +53,7 @@ pub struct Storage {
     addresses: OnceLock<Addresses>,
     generation: Generation,
     spoiled: OnceLock<Error>,
-    on_gpu: Mutex<GpuUse>,
-}
-
-#[derive(Default)]
-struct GpuUse {
-    last: LastUse,
-    /// The board, rank and round of the last collective that was queued to write it.
-    writer: Option<(Arc<Board>, usize, u64)>,
+    pub(crate) tracker: Arc<Tracker>,
 }
 
 impl Storage {
@@ -70,7 +63,7 @@ impl Storage {
         backing: Backing,
         capacity: usize,
     ) -> Self {
-        let (addresses, spoiled, on_gpu) = Default::default();
+        let (addresses, spoiled, tracker) = Default::default();
         let mut storage = Self {
             identity,
             memory,
@@ -78,7 +71,7 @@ impl Storage {
             addresses,
             generation: Generation::current(),
             spoiled,
-            on_gpu,
+            tracker,
         };
         storage.moved(capacity);
         storage
@@ -159,16 +152,6 @@ impl Storage {
         let _ = self.spoiled.set(cause);
     }
 
-    /// Orders `queue` after the last use on any other stream.
-    pub(crate) fn use_on(&self, queue: &Arc<Queue>) -> Result<()> {
-        self.on_gpu.lock().unwrap().last.move_to(queue)
-    }
-
-    /// See [`LastUse::ends_at`].
-    pub(crate) fn last_used_before(&self, mark: &Mark) {
-        self.on_gpu.lock().unwrap().last.ends_at(mark);
-    }
-
     /// On a guest, forgets the addresses: the leader may move the memory in its call number `calls`.
     pub(crate) fn follow_leader(&mut self, calls: u64) {
         if let Backing::Guest { after_calls } = &mut self.backing {
@@ -177,18 +160,9 @@ impl Storage {
         }
     }
 
-    /// Notes that the seat's next round may queue a GPU operation that writes this.
-    pub(crate) fn expect_write(&self, seat: &Seat) {
-        self.on_gpu.lock().unwrap().writer =
-            Some((Arc::clone(seat.board()), seat.rank(), seat.round() + 1));
-    }
-
     /// Once its stream has drained: fails if a fault may have cut short what was writing it.
     pub(crate) fn check_written(&self) -> Result<()> {
-        if let Some((board, rank, round)) = self.on_gpu.lock().unwrap().writer.take()
-            && board.gpu_finished(rank) < round
-            && let Some(fault) = board.fault()
-        {
+        if let Some(fault) = self.tracker.interruption() {
             self.spoil(fault);
         }
         self.check()
@@ -205,8 +179,7 @@ impl Drop for Storage {
             ledger.erase(self.identity.number);
         }
         if let Backing::Gpu(memory) = backing {
-            let GpuUse { last, .. } = std::mem::take(self.on_gpu.get_mut().unwrap());
-            last.then(self.generation, move |_| drop(memory));
+            self.tracker.finally(move |_| drop(memory));
         }
     }
 }

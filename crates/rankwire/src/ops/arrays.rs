@@ -91,7 +91,7 @@ impl Member {
             Fan::gather(home, &mut arrays, plan.longest_block(), streams, role, mirror_all)
         });
         let fan = fan.map_err(|error| self.seat.refuse(error))?;
-        let (engine, seat) = self.engine()?;
+        let (engine, seat) = self.engine_for(&fan.main)?;
         engine.run(
             seat,
             &[Task { plan, inputs: &arrays, outputs: &arrays, element, reducer }],

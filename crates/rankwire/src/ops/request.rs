@@ -182,9 +182,9 @@ fn pin_order<D>(work: &mut Work<D>, group: &mut Group, queue: &Arc<Queue>) -> Re
     [input, output]
         .iter()
         .filter_map(|region| region.storage())
-        .for_each(|storage| storage.last_used_before(&now));
-    if let Some(engine) = group.member.as_mut().and_then(|member| member.engine.as_mut()) {
-        engine.last_use.ends_at(&now);
+        .for_each(|storage| storage.tracker.last_used_before(&now));
+    if let Some(engine) = group.member.as_mut().and_then(|member| member.engines[0].as_ref()) {
+        engine.tracker.last_used_before(&now);
     }
     Ok(now)
 }

@@ -1,6 +1,5 @@
 //! Making groups from groups.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -123,11 +122,12 @@ fn take_seat(parent: &mut Seat, ranks: &[usize], id: u64) -> Result<Option<Seat>
         let memory = descriptors[0].as_ref().expect("the first rank has sent it");
         let mut seat = Seat::new(
             Arc::clone(parent.process()),
-            Board::open(memory.as_fd(), members)?,
+            Board::open(Arc::clone(memory), members)?,
             id,
             place,
         );
-        (seat.crowded, seat.timeout) = (parent.crowded, parent.timeout);
+        (seat.crowded, seat.timeout, seat.switches) =
+            (parent.crowded, parent.timeout, parent.switches);
         Ok(Some(seat))
     });
     parent.agree(seat)

@@ -74,7 +74,7 @@ impl Group {
         });
         let call = Call::new(operation).of(Element::of::<V>());
         let (bytes, counts) =
-            member.exchange_bytes(root.map_or(call, |root| call.root(root)), collective)?;
+            member.exchange_items::<u8>(root.map_or(call, |root| call.root(root)), collective)?;
 
         let mut rest = &bytes[..];
         let senders =

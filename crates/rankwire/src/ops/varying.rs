@@ -67,6 +67,18 @@ impl Group {
     }
 }
 
+impl<'a> Collective<'a> {
+    /// For `exchange_items`: these many items go to each rank.
+    pub(crate) fn dealing<T: 'static>(items: Region<'a>, counts: &'a [usize]) -> Self {
+        Self::new::<T>(Operation::Migrate, items, Region::EMPTY).counted(Some(counts), None)
+    }
+
+    /// For `exchange_items`: all the items go to every rank.
+    pub(crate) fn telling<T: 'static>(items: Region<'a>) -> Self {
+        Self::new::<T>(Operation::AllGatherVarying, items, Region::EMPTY)
+    }
+}
+
 /// The round in whose payloads all inputs lie, if they do.
 type Carried = Option<u64>;
 
@@ -121,24 +133,25 @@ impl Member {
         Ok(counts)
     }
 
-    /// Moves bytes whose counts receivers learn from the call, which is compared as `call`.
+    /// Moves host elements whose counts receivers learn from the call, which is compared as `call`.
     /// Returns them with the count from each rank.
-    pub(super) fn exchange_bytes(
+    pub(crate) fn exchange_items<T: Pod>(
         &mut self,
         call: Call,
         collective: Result<Collective>,
-    ) -> Result<(Vec<u8>, Vec<usize>)> {
+    ) -> Result<(Vec<T>, Vec<usize>)> {
         self.seat.enter(call)?;
         let collective = collective.map_err(|error| self.seat.refuse(error))?;
         let carried = self.announce(&collective, true, Stream::NONE)?;
-        let counts: Vec<_> = self.arriving(self.seat.rank()).collect();
-        let mut bytes = vec![0; counts.iter().sum()];
+        let counts: Vec<_> =
+            self.arriving(self.seat.rank()).map(|bytes| bytes / size_of::<T>()).collect();
+        let mut items = vec![T::zeroed(); counts.iter().sum()];
         self.complete(
-            &Collective { output: bytes.region_mut(), ..collective },
+            &Collective { output: items.region_mut(), ..collective },
             carried,
             Stream::NONE,
         )?;
-        Ok((bytes, counts))
+        Ok((items, counts))
     }
 
     /// The bytes that each rank sends to `to`.

@@ -5,6 +5,9 @@
 //! in rank order; otherwise all of it goes to each. A receiver *merges* its blocks by laying them
 //! end to end or by reducing them. A [`Schedule`] then says which rank does which part.
 
+pub(crate) mod cartesian;
+pub(crate) mod exchange;
+pub(crate) mod layout;
 mod schedule;
 #[cfg(test)]
 mod tests;

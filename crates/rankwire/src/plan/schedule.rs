@@ -33,10 +33,11 @@ pub(crate) struct Place {
     pub offset: usize,
 }
 
-/// Which side of the work a barrier is on.
+/// Where in the work a barrier is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Point {
     BeforeWork,
+    Midway,
     AfterWork,
 }
 

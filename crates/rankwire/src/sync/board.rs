@@ -1,4 +1,5 @@
-//! A group's shared memory: a header, then a desk for each rank, then two stages for each rank.
+//! A group's shared memory: a header, a desk for each rank, two stages for each rank, and a
+//! pigeonhole for each pair. The file goes on from there with the segments that hold messages.
 //!
 //! The rules, which [`Seat`](super::Seat) keeps:
 //!
@@ -14,14 +15,17 @@
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
 use rustix::thread::futex;
 
+use super::Work;
 use crate::call::Call;
+
 use crate::membership::Observer;
 use crate::memory::shared::{self, Mapping};
 use crate::{Departure, Error, Result};
@@ -40,6 +44,8 @@ struct Apart<T>(T);
 struct Header {
     fault: Apart<AtomicU64>,
     bell: Apart<Bell>,
+    /// The length of all segments together.
+    segment_bytes: Apart<AtomicU64>,
 }
 
 #[repr(C)]
@@ -60,8 +66,9 @@ struct Desk {
     slots: [Slot; 2],
     /// Words that GPU streams wait on. Streams write only the low half, so what a fault writes to
     /// the high half stays, and ends every wait.
-    relay_flags: [Apart<[AtomicU32; 2]>; 2],
+    relay_flags: [[Apart<[AtomicU32; 2]>; 2]; 2],
     status: Apart<Status>,
+    card: Card,
     /// Why the rank raised a fault, ending in a zero byte.
     note: [AtomicU8; NOTE_BYTES],
 }
@@ -69,9 +76,27 @@ struct Desk {
 #[repr(C)]
 struct Status {
     departure: AtomicU32,
-    /// The rounds of the last GPU operation that the rank queued, and that it saw finish.
-    gpu_queued: AtomicU64,
-    gpu_finished: AtomicU64,
+    /// By kind of work: the number of the last that the rank queued, and that it saw finish.
+    gpu_queued: [AtomicU64; 2],
+    gpu_finished: [AtomicU64; 2],
+}
+
+/// What a rank says of its GPU, once it has used it for a message.
+#[repr(C)]
+pub(crate) struct Card {
+    /// How many of the identities have been written.
+    pub len: AtomicU64,
+    /// Its own, then those of the other GPUs that it can address.
+    pub uuids: [[AtomicU64; 2]; 32],
+}
+
+/// What one rank keeps about the messages from one other.
+#[repr(C)]
+pub(crate) struct Pigeonhole {
+    /// Where the sender's first envelope is, or 0.
+    pub first: AtomicU64,
+    /// How many receives have been started and not finished.
+    pub expected: AtomicU64,
 }
 
 /// What stops a whole group.
@@ -81,10 +106,13 @@ pub(crate) enum Fault {
     Abandoned,
     Timeout,
     Failed,
+    /// A stream or kernel waits for a signal from a rank that has left.
+    Left,
 }
 
 pub(crate) struct Board {
     mapping: Mapping,
+    pub file: Arc<OwnedFd>,
     /// The world rank of each rank.
     pub members: Box<[usize]>,
     stages_at: usize,
@@ -97,16 +125,21 @@ impl Board {
     }
 
     fn bytes(size: usize) -> usize {
-        Self::control_bytes(size) + size * 2 * STAGE_BYTES
+        Self::control_bytes(size) + size * (2 * STAGE_BYTES + Self::row_bytes(size))
+    }
+
+    /// Of one rank's pigeonholes.
+    fn row_bytes(size: usize) -> usize {
+        (size * size_of::<Pigeonhole>()).next_multiple_of(size_of::<Apart<u8>>())
     }
 
     pub fn create(size: usize) -> Result<OwnedFd> {
         shared::create(Self::bytes(size))
     }
 
-    pub fn open(memory: BorrowedFd, members: Box<[usize]>) -> Result<Self> {
-        let mapping = Mapping::new(memory, Self::bytes(members.len()))?;
-        Ok(Self { mapping, stages_at: Self::control_bytes(members.len()), members })
+    pub fn open(file: Arc<OwnedFd>, members: Box<[usize]>) -> Result<Self> {
+        let mapping = Mapping::new(file.as_fd(), Self::bytes(members.len()))?;
+        Ok(Self { mapping, file, stages_at: Self::control_bytes(members.len()), members })
     }
 
     #[inline]
@@ -143,6 +176,25 @@ impl Board {
             .wrapping_add(self.stages_at + (rank * 2 + round as usize % 2) * STAGE_BYTES)
     }
 
+    #[inline]
+    pub fn pigeonhole(&self, to: usize, from: usize) -> &Pigeonhole {
+        let size = self.size();
+        assert!(to < size && from < size);
+        let row = self.stages_at + size * 2 * STAGE_BYTES + to * Self::row_bytes(size);
+        // SAFETY: it lies within the mapping. Any bytes are valid, and all fields are cells.
+        unsafe { &*self.mapping.start().add(row).cast::<Pigeonhole>().add(from) }
+    }
+
+    pub fn card(&self, rank: usize) -> &Card {
+        &self.desks()[rank].card
+    }
+
+    /// An offset in the file that no rank has had. It and `bytes` are multiples of `alignment`.
+    pub fn claim_segment(&self, bytes: usize, alignment: usize) -> u64 {
+        Self::bytes(self.size()).next_multiple_of(alignment) as u64
+            + self.header().segment_bytes.0.fetch_add(bytes as u64, Relaxed)
+    }
+
     /// The part that a GPU must see: where it starts, and its length.
     pub fn control(&self) -> (*mut u8, usize) {
         (self.mapping.start(), self.stages_at)
@@ -153,8 +205,8 @@ impl Board {
         self.header().fault.0.as_ptr().cast()
     }
 
-    pub fn relay_flag(&self, party: usize, which: usize) -> *const u8 {
-        self.desks()[party].relay_flags[which].0.as_ptr().cast()
+    pub fn relay_flag(&self, party: usize, replayed: bool, which: usize) -> *const u8 {
+        self.desks()[party].relay_flags[usize::from(replayed)][which].0.as_ptr().cast()
     }
 
     #[inline]
@@ -170,10 +222,11 @@ impl Board {
             let bytes = self.desks()[culprit].note.iter().map(|byte| byte.load(Relaxed));
             String::from_utf8_lossy(&bytes.take_while(|&byte| byte != 0).collect::<Vec<_>>()).into()
         };
-        let kinds = [Fault::Died, Fault::Abandoned, Fault::Timeout, Fault::Failed];
+        let kinds = [Fault::Died, Fault::Abandoned, Fault::Timeout, Fault::Failed, Fault::Left];
         Some(match kinds.into_iter().find(|&fault| fault as u32 == kind)? {
             Fault::Died => Error::Gone { rank, how: Departure::Died },
             Fault::Abandoned => Error::Gone { rank, how: Departure::Abandoned },
+            Fault::Left => Error::Gone { rank, how: Departure::Left },
             Fault::Timeout => Error::Timeout { rank, waiting: note() },
             Fault::Failed => Error::Failed { rank, reason: note() },
         })
@@ -191,7 +244,7 @@ impl Board {
             let word = (culprit as u64) << 32 | fault as u64;
             let _ = self.header().fault.0.compare_exchange(0, word, SeqCst, SeqCst);
         }
-        for flag in self.desks().iter().flat_map(|desk| &desk.relay_flags) {
+        for flag in self.desks().iter().flat_map(|desk| desk.relay_flags.as_flattened()) {
             flag.0[1].store(1, Release);
         }
         self.wake_sleepers();
@@ -211,21 +264,29 @@ impl Board {
         }
     }
 
-    pub fn note_gpu_queued(&self, rank: usize, round: u64) {
-        self.desks()[rank].status.0.gpu_queued.store(round, Release);
+    pub(super) fn note_gpu_queued(&self, rank: usize, work: Work, number: u64) {
+        self.desks()[rank].status.0.gpu_queued[work as usize].store(number, Release);
     }
 
-    pub fn note_gpu_finished(&self, rank: usize, round: u64) {
-        self.desks()[rank].status.0.gpu_finished.fetch_max(round, Release);
+    pub fn note_gpu_finished(&self, rank: usize, work: Work, number: u64) {
+        self.desks()[rank].status.0.gpu_finished[work as usize].fetch_max(number, Release);
     }
 
-    pub fn gpu_finished(&self, rank: usize) -> u64 {
-        self.desks()[rank].status.0.gpu_finished.load(Acquire)
+    pub(super) fn gpu_finished(&self, rank: usize, work: Work) -> u64 {
+        self.desks()[rank].status.0.gpu_finished[work as usize].load(Acquire)
+    }
+
+    /// Whether the rank has queued work that it has not seen finish.
+    pub fn gpu_is_busy(&self, rank: usize) -> bool {
+        let queued = |work| self.desks()[rank].status.0.gpu_queued[work as usize].load(Acquire);
+        [Work::Rounds, Work::Messages]
+            .into_iter()
+            .any(|work| queued(work) > self.gpu_finished(rank, work))
     }
 
     /// Call this after a store that a sleeper may be waiting for.
     #[inline]
-    pub(super) fn wake_sleepers(&self) {
+    pub fn wake_sleepers(&self) {
         // Pairs with the fence in `sleep`: either the sleeper sees the store, or this sees it.
         fence(SeqCst);
         let bell = &self.header().bell.0;
@@ -252,8 +313,7 @@ impl Board {
 impl Observer for Board {
     fn ranks_ended(&self, ranks: Range<usize>, how: Departure) {
         for rank in (0..self.size()).filter(|&rank| ranks.contains(&self.members[rank])) {
-            let queued = self.desks()[rank].status.0.gpu_queued.load(Acquire);
-            match (how, queued > self.gpu_finished(rank)) {
+            match (how, self.gpu_is_busy(rank)) {
                 (Departure::Left, false) => self.depart(rank, false),
                 (Departure::Left, true) => self.raise(Fault::Abandoned, rank, ""),
                 (_, false) if self.departure(rank).is_some() => {}

@@ -3,7 +3,9 @@
 mod board;
 mod idle;
 mod seat;
+mod sentry;
 mod share;
+mod ticket;
 mod wait;
 
 pub(crate) use board::{Board, Fault, INLINE_BYTES, STAGE_BYTES};
@@ -11,3 +13,6 @@ pub(crate) use idle::call_back;
 pub use idle::while_waiting;
 pub use seat::MAX_BATCH;
 pub(crate) use seat::{Seat, Token};
+pub(crate) use sentry::Sentry;
+pub(crate) use ticket::{Ticket, Work};
+pub(crate) use wait::Waiter;

@@ -6,9 +6,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use super::{Board, Fault, INLINE_BYTES, STAGE_BYTES};
+use super::{Board, Fault, INLINE_BYTES, STAGE_BYTES, Ticket, Waiter, Work};
 use crate::call::{Call, Operation};
 use crate::membership::{Generation, Label, Patience, Process};
+use crate::settings::Switches;
 use crate::{Error, Result};
 
 /// Looks at a peer's slot before the wait loop, which reads the clock, takes over.
@@ -37,11 +38,15 @@ pub(crate) struct Seat {
     call: Call,
     poison: Option<Box<Error>>,
     generation: Generation,
-    /// Ranks outnumber cores, so spinning would keep the awaited rank from running.
+    /// It has not yet seen the others' posts for its last round.
+    ahead: bool,
+    /// Rounds that it posted ahead and that were refused, until they are collected.
+    refusals: Vec<(u64, Error)>,
     pub crowded: bool,
     pub timeout: Option<Duration>,
+    pub switches: Switches,
     /// The same on all ranks of the group, and on no other group of the world.
-    group: u64,
+    pub group: u64,
     pub token: Token,
     process: Arc<Process>,
 }
@@ -56,9 +61,12 @@ impl Seat {
             round: 0,
             call: Call::new(Operation::Join),
             poison: None,
+            ahead: false,
+            refusals: Vec::new(),
             generation: process.generation,
             crowded: true,
             timeout: process.settings.timeout,
+            switches: process.settings.switches,
             group,
             token: Token::new(),
             process,
@@ -105,8 +113,31 @@ impl Seat {
     /// Starts a call. Nothing on the board may be written unless this succeeds.
     #[inline(always)]
     pub fn enter(&mut self, call: Call) -> Result<()> {
+        if self.ahead {
+            self.catch_up()?;
+        }
         self.call = call;
         self.check()
+    }
+
+    /// Marks the call that has been entered as going into a graph.
+    pub fn mark_captured(&mut self) {
+        self.call = self.call.captured(true);
+    }
+
+    /// For the GPU work that the next round may queue.
+    pub fn next_ticket(&self) -> Ticket {
+        Ticket {
+            board: Arc::clone(&self.board),
+            rank: self.rank,
+            work: Work::Rounds,
+            number: self.round + 1,
+        }
+    }
+
+    pub fn waiter(&self) -> Waiter<'_> {
+        let Self { ref board, rank, crowded, timeout, .. } = *self;
+        Waiter { board, rank, crowded, timeout, report_after: self.process.settings.report_after }
     }
 
     /// Fails if the group is poisoned.
@@ -131,9 +162,7 @@ impl Seat {
     #[cold]
     pub fn poisoned(&mut self, error: Error) -> Error {
         if self.poison.is_none() {
-            if let Error::Gone { rank, .. } | Error::Failed { rank, .. } = error {
-                self.process.blame(rank);
-            }
+            self.process.blame_for(&error);
             self.poison = Some(Box::new(error.clone()));
         }
         error
@@ -162,13 +191,45 @@ impl Seat {
     /// A round in which all ranks must be in the same call.
     #[inline(always)]
     pub fn meet(&mut self) -> Result<()> {
-        let call = self.call;
-        self.post(call)?;
-        if self.peers().all(|peer| self.call_of(peer) == call) {
+        self.post(self.call)?;
+        self.compare_calls()
+    }
+
+    #[inline(always)]
+    fn compare_calls(&mut self) -> Result<()> {
+        if self.peers().all(|peer| self.call_of(peer) == self.call) {
             Ok(())
         } else {
             Err(self.disagreement())
         }
+    }
+
+    /// The first half of [`meet`](Self::meet), which does not wait. Returns the round.
+    pub fn post_ahead(&mut self) -> u64 {
+        self.publish(self.call);
+        self.board.wake_sleepers();
+        self.ahead = true;
+        self.round
+    }
+
+    /// The second half. Other calls may have come in between.
+    pub fn collect(&mut self, round: u64) -> Result<()> {
+        if self.ahead {
+            self.catch_up()?
+        } else {
+            self.check()?
+        }
+        let refused = self.refusals.iter().position(|refusal| refusal.0 == round);
+        refused.map_or(Ok(()), |index| Err(self.refusals.swap_remove(index).1))
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        self.ahead = false;
+        match self.check().and_then(|()| self.see_posts()).and_then(|()| self.compare_calls()) {
+            Err(refusal @ Error::Refused { .. }) => self.refusals.push((self.round, refusal)),
+            outcome => return outcome,
+        }
+        Ok(())
     }
 
     /// A later round of a call that the ranks have agreed on.
@@ -209,11 +270,21 @@ impl Seat {
 
     #[inline(always)]
     fn post(&mut self, call: Call) -> Result<()> {
+        self.publish(call);
+        self.see_posts()
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, call: Call) {
         self.round += 1;
         let slot = self.board.slot(self.rank, self.round);
         // SAFETY: by rule 3 nobody is reading this slot.
         unsafe { *slot.call.get() = call };
         slot.round.store(self.round, Release);
+    }
+
+    #[inline(always)]
+    fn see_posts(&mut self) -> Result<()> {
         let mut looks = if self.crowded { 0 } else { QUICK_LOOKS };
         for peer in self.peers() {
             while !self.has_posted(peer) {
@@ -248,7 +319,7 @@ impl Seat {
             let ranks = Patience::name_ranks(late().map(|peer| self.board.members[peer]));
             format!("in {} for {ranks}", self.call)
         };
-        self.wait_until(true, all_posted, waiting).map_err(|error| self.poisoned(error))
+        self.waiter().until(true, all_posted, waiting).map_err(|error| self.poisoned(error))
     }
 
     /// Explains a round in which the calls differ or are refused. All ranks reach the same verdict.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Fault, Seat, call_back};
+use super::{Board, Fault, call_back};
 use crate::membership::Patience;
 use crate::{Error, Result};
 
@@ -10,32 +10,42 @@ const SPIN_FOR: Duration = Duration::from_micros(50);
 /// Waking from sleep takes tens of microseconds, which is a small part of a wait this long.
 const YIELD_FOR: Duration = Duration::from_millis(2);
 
-impl Seat {
+/// One rank at a board, and how it waits.
+pub(crate) struct Waiter<'a> {
+    pub board: &'a Board,
+    pub rank: usize,
+    /// Ranks outnumber cores, so spinning would keep the awaited rank from running.
+    pub crowded: bool,
+    pub timeout: Option<Duration>,
+    pub report_after: Option<Duration>,
+}
+
+impl Waiter<'_> {
     /// Waits until `ready` is true or fails, or until the group has a fault.
     ///
     /// Unless `announced`, nobody rings the bell for the event, so sleeps are kept to a small part
     /// of the time waited. `waiting` describes the wait.
-    pub(crate) fn wait_until(
+    pub fn until(
         &self,
         announced: bool,
         ready: impl Fn() -> Result<bool>,
         waiting: impl Fn() -> String,
     ) -> Result<()> {
-        let board = self.board();
+        let (board, world_rank) = (self.board, self.board.members[self.rank]);
         let settled = || match ready() {
             Ok(true) => Some(Ok(())),
             Ok(false) => board.fault().map(Err),
             // A fault is the likelier cause of a departure than the other way round.
             Err(error) => Some(Err(board.fault().unwrap_or(error))),
         };
-        let mut patience = Patience::new(self.timeout, self.process().settings.report_after);
+        let mut patience = Patience::new(self.timeout, self.report_after);
         loop {
             if let Some(outcome) = settled() {
                 return outcome;
             }
             let called_back = call_back().map_err(|reason| {
-                board.raise(Fault::Failed, self.rank(), reason);
-                Error::Failed { rank: self.world_rank(), reason: reason.into() }
+                board.raise(Fault::Failed, self.rank, reason);
+                Error::Failed { rank: world_rank, reason: reason.into() }
             })?;
             let waited = patience.waited();
             if waited < SPIN_FOR && !self.crowded {
@@ -43,15 +53,15 @@ impl Seat {
             } else if waited < YIELD_FOR {
                 std::thread::yield_now();
             } else {
-                match patience.check(self.world_rank(), &waiting) {
+                match patience.check(world_rank, &waiting) {
                     Ok(_) if called_back => std::thread::yield_now(),
                     Ok(longest) => {
                         let longest = if announced { longest } else { longest.min(waited / 32) };
                         board.sleep(longest, || settled().is_some());
                     }
                     Err(waiting) => {
-                        board.raise(Fault::Timeout, self.rank(), &waiting);
-                        return Err(Error::Timeout { rank: self.world_rank(), waiting });
+                        board.raise(Fault::Timeout, self.rank, &waiting);
+                        return Err(Error::Timeout { rank: world_rank, waiting });
                     }
                 }
             }

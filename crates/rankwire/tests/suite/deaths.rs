@@ -50,25 +50,32 @@ pub fn trials(no_gpu: bool) -> Vec<Trial> {
         })
         .with_ignored_flag(no_gpu),
     ];
-    for (index, work) in ["barrier", "small", "staged", "direct", "alloc"].into_iter().enumerate() {
+    for (index, work) in
+        ["barrier", "small", "staged", "direct", "alloc", "message", "halo", "signal"]
+            .into_iter()
+            .enumerate()
+    {
         let run = move || kill(Job::start(&[1; 3], "host keep_busy", &[("WORK", work)]), index % 3);
         trials.push(Trial::test(format!("host::kill::during_{work}"), run));
     }
     // Under MPS, the driver leaves a killed client's neighbours undefined.
     let cannot_kill = no_gpu || std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").is_some();
-    for (link, victim) in [("auto", 0), ("auto", 2), ("peer", 1), ("host", 1)] {
+    for (work, link, victim) in [
+        ("reduce", "auto", "0"),
+        ("reduce", "auto", "2"),
+        ("reduce", "peer", "1"),
+        ("reduce", "host", "1"),
+        ("halo", "peer", "0"),
+        ("channel", "auto", "1"),
+        ("graph", "auto", "2"),
+        ("graph", "peer", "1"),
+    ] {
+        let settings = [("WORK", work), ("RANKWIRE_GPU_LINK", link), ("VICTIM", victim)];
         let run = move || {
-            kill(
-                Job::start(
-                    &[1; 3],
-                    "gpu queue_behind_the_victim",
-                    &[("RANKWIRE_GPU_LINK", link), ("VICTIM", &victim.to_string())],
-                ),
-                victim,
-            )
+            kill(Job::start(&[1; 3], "gpu queue_behind_the_victim", &settings), victim.parse()?)
         };
         trials.push(
-            Trial::test(format!("gpu::kill::streams_drain_{link}_{victim}"), run)
+            Trial::test(format!("gpu::kill::{work}_drains_{link}_{victim}"), run)
                 .with_ignored_flag(cannot_kill),
         );
     }
@@ -101,9 +108,17 @@ fn process_number() -> usize {
 fn keep_busy(memory: Memory) -> Result<()> {
     let (mut rank, work) = (join(memory)?, std::env::var("WORK").unwrap());
     let (mut buffer, mut own) = (rank.buffer(&vec![0u32; 1 << 20])?, vec![0u32; 1 << 20]);
+    let ((previous, next), mut signals) = (rank.ring(), rank.group.signals(1)?);
+    let mut halo =
+        rank.group.grid(&[0]).periodic().build()?.halo(&[own.len() - 2]).plan(&mut rank.group)?;
     rank.group.barrier(Stream::NONE)?;
     println!("ready");
     let step = || match work.as_str() {
+        "message" => {
+            rank.group.send_receive((&own, next), (&mut buffer, previous), 0, Stream::NONE)
+        }
+        "halo" => halo.exchange(&mut rank.group, &mut own, Stream::NONE),
+        "signal" => signals.wait(next, 0, 1, Stream::NONE),
         "barrier" => rank.group.barrier(Stream::NONE),
         "small" => rank.group.broadcast(&mut own[..2], 0, Stream::NONE),
         "staged" => rank.group.all_reduce(&mut own, Sum, Stream::NONE),
@@ -119,11 +134,29 @@ fn queue_behind_the_victim(memory: Memory) -> Result<()> {
     let mut rank = join(memory)?;
     let (kernel, mut data, bystander) =
         (slow_kernel(&rank)?, rank.buffer(&[1u32; 100])?, rank.buffer(&[5u32])?);
-    rank.group.all_reduce(&mut data, Sum, Stream::NONE)?;
-    if std::env::var("VICTIM").unwrap() == rank.me.to_string() {
-        Slow { microseconds: 5_000_000, ..Slow::default() }.launch(kernel, &rank.stream)?;
+    let ((previous, next), work) = (rank.ring(), std::env::var("WORK").unwrap());
+    let Rank { group, stream, me, .. } = &mut rank;
+    let mut halo = group.grid(&[0]).periodic().build()?.halo(&[98]).plan(group)?;
+    let (mut sender, mut receiver) =
+        (group.sender(next, 0, &data, ..50)?, group.receiver(previous, 0, &data, 50..)?);
+    let mut graph = group.capture(stream, |group| group.all_reduce(&mut data, Sum, stream))?;
+    for step in 0..6 {
+        if step == 1 {
+            group.quiesce()?;
+        }
+        if step == 1 && std::env::var("VICTIM").unwrap() == me.to_string() {
+            Slow { microseconds: 5_000_000, ..Slow::default() }.launch(kernel, stream)?;
+        }
+        match work.as_str() {
+            "reduce" => group.all_reduce(&mut data, Sum, stream)?,
+            "halo" => halo.exchange(group, &mut data, stream)?,
+            "graph" => graph.launch(group, stream)?,
+            _ => {
+                receiver.start(&mut data, stream).and_then(|()| sender.start(&data, stream))?;
+                receiver.wait(&mut data, stream)?;
+            }
+        }
     }
-    (0..5).try_for_each(|_| rank.group.all_reduce(&mut data, Sum, &rank.stream))?;
     println!("ready");
     // Reading waits for the stream itself.
     let error = data.read(&rank.stream).unwrap_err();

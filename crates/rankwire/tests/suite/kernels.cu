@@ -16,3 +16,27 @@ extern "C" __global__ void slow(const Slow s) {
     for (unsigned long long i = blockIdx.x * blockDim.x + threadIdx.x; i < s.count; i += gridDim.x * blockDim.x)
         s.target[i] = (s.source ? s.source[i] : 0) + s.add;
 }
+
+#include "../../include/rankwire.cuh"
+
+struct Ring {
+    rankwire::Signals signals;
+    unsigned* const* peers;
+    unsigned ranks, steps;
+};
+
+// A rank's part has three rows of 256: its own, one that the rank before puts, and one that it gets.
+// At each step its own becomes the put one plus 1. At the end it gets that of the rank after.
+extern "C" __global__ void ring(const Ring r) {
+    unsigned rank = r.signals.rank(), next = (rank + 1) % r.ranks, previous = (rank + r.ranks - 1) % r.ranks;
+    unsigned* own = r.peers[rank];
+    for (unsigned step = 1; step <= r.steps; step++) {
+        rankwire::put(r.peers, own, 256, next, 256);
+        r.signals.signal(next, 0, step);
+        if (!r.signals.wait(previous, 0, step)) return;
+        own[threadIdx.x] = own[256 + threadIdx.x] + 1;
+        r.signals.signal(previous, 1, step);
+        if (!r.signals.wait(next, 1, step)) return;
+    }
+    rankwire::get(r.peers, own + 512, 256, next, 0);
+}

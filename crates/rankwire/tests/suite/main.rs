@@ -5,15 +5,23 @@
 
 mod arrays;
 mod buffers;
+mod channels;
 mod collectives;
 mod deaths;
 mod errors;
 mod exact;
+mod graphs;
+mod grids;
+mod halos;
+mod indexed;
 mod job;
+mod messages;
 mod model;
+mod one_sided;
 mod rank;
 mod requests;
 mod scopes;
+mod straight;
 mod streams;
 mod values;
 mod varying;
@@ -36,7 +44,10 @@ macro_rules! named {
 }
 
 fn scenarios(memory: Memory) -> Vec<Scenario> {
-    let own = if memory == Memory::Host { values::ALL } else { streams::ALL };
+    let own = match memory {
+        Memory::Host => values::ALL,
+        Memory::Gpu => &[streams::ALL, straight::ALL, graphs::ALL].concat(),
+    };
     [
         collectives::ALL,
         varying::ALL,
@@ -46,6 +57,12 @@ fn scenarios(memory: Memory) -> Vec<Scenario> {
         requests::ALL,
         arrays::ALL,
         exact::ALL,
+        messages::ALL,
+        channels::ALL,
+        one_sided::ALL,
+        grids::ALL,
+        halos::ALL,
+        indexed::ALL,
         own,
     ]
     .concat()
@@ -59,6 +76,7 @@ const MODEL_LAYOUTS: &[&[usize]] = &[&[4], &[3, 3], &[7], &[1; 8]];
 const GPU_LAYOUTS: &[(&[usize], &str)] = &[
     (&[1], "auto"),
     (&[2], "auto"),
+    (&[4], "auto"),
     (&[9], "auto"),
     (&[1, 1], "auto"),
     (&[1, 1, 1], "auto"),
@@ -85,10 +103,12 @@ fn main() {
             }
         }
     }
-    // A GPU context takes long to make, so one job runs all the scenarios.
+    // A GPU context takes long to make, so one job runs all the scenarios, or those that start
+    // with `SUITE_GPU_SCENARIOS`.
     for &(layout, link) in GPU_LAYOUTS {
-        let run =
-            move || Job::start(layout, "gpu suite", &[("RANKWIRE_GPU_LINK", link)]).succeeds();
+        let role =
+            format!("gpu suite::{}", std::env::var("SUITE_GPU_SCENARIOS").unwrap_or_default());
+        let run = move || Job::start(layout, &role, &[("RANKWIRE_GPU_LINK", link)]).succeeds();
         trials.push(
             Trial::test(format!("gpu::{}::{link}", spell(layout)), run).with_ignored_flag(no_gpu),
         );

@@ -39,12 +39,42 @@ impl Rank {
     }
 
     pub fn own<T: Pod>(&self, len: usize) -> Result<Array<T>> {
-        Ok(match self.memory {
+        self.own_in(self.memory, len)
+    }
+
+    fn own_in<T: Pod>(&self, memory: Memory, len: usize) -> Result<Array<T>> {
+        Ok(match memory {
             Memory::Host => Array::Host(vec![T::zeroed(); len]),
             Memory::Gpu => {
                 Array::Gpu(Malloc::new(self.group.gpu()?, len * size_of::<T>(), self.me % 2 == 1))
             }
         })
+    }
+
+    /// As `both_kinds`, and for a GPU rank host memory too.
+    pub fn all_kinds<T: Pod>(&mut self, len: usize) -> Result<Vec<Array<T>>> {
+        let on_host =
+            (self.memory == Memory::Gpu).then(|| self.own_in(Memory::Host, len)).transpose()?;
+        Ok(self.both_kinds(len)?.into_iter().chain(on_host).collect())
+    }
+
+    /// The ranks before and after this one, in a ring.
+    pub fn ring(&self) -> (usize, usize) {
+        ((self.me + self.size - 1) % self.size, (self.me + 1) % self.size)
+    }
+
+    /// Runs `body` with each setting of the switches that makes a difference here.
+    pub fn with_each_path(&mut self, mut body: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        let apart = std::env::var("RANKWIRE_GPU_LINK").is_ok_and(|link| link == "peer");
+        for &p2p in if apart { &[0, 1, 2, -1, -3, 3][..] } else { &[3] } {
+            self.group.set_p2p(p2p)?;
+            body(self)?;
+        }
+        if self.memory == Memory::Gpu {
+            self.group.set_within_host(false)?;
+            body(self)?;
+        }
+        self.group.set_within_host(true)
     }
 
     /// The caller's own memory, then a buffer.

@@ -1,0 +1,230 @@
+//! Queues collectives, as transfers for kernels/collective.cu, whose constants these match.
+
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::Engine;
+use super::leader::Lead;
+use super::program::Dialect;
+use super::stage::Stage;
+use crate::cuda::Queue;
+use crate::element::Kind;
+use crate::membership::topology::{GpuPath, MAX_GPU_RANKS};
+use crate::plan::{self, Mover, Place, Plan, Point, Schedule, Staging};
+use crate::sync::Seat;
+use crate::task::{self, Operands, Task};
+use crate::{Error, Reduction, Result};
+
+const REDUCE_TILE_BYTES: usize = 8 << 10;
+const COPY_TILE_BYTES: usize = 16 << 10;
+const WIDE: usize = 16;
+/// A kernel whose blocks wait is given at most this many tiles for each.
+const PASSES: usize = 8;
+/// Up to this length, one barrier and a copy are faster than the two barriers of a direct call.
+const SMALL_BYTES: usize = 256 << 10;
+/// A staged move is divided once each party would otherwise read this much from the others.
+const DIVIDE_BYTES: usize = 1 << 20;
+/// One rank's share of any plan for this many ranks fits in one program.
+const ONE_LAUNCH_RANKS: usize = 8;
+
+impl Engine {
+    /// Meets the other ranks and queues the tasks.
+    pub fn run(&mut self, seat: &mut Seat, tasks: &[Task], queue: &Arc<Queue>) -> Result<()> {
+        if let Some(ranks) =
+            tasks.iter().map(|task| task.plan.ranks).find(|&ranks| ranks > MAX_GPU_RANKS)
+        {
+            let problem = format!("makes {ranks} in all, and the limit on GPUs is {MAX_GPU_RANKS}");
+            return Err(seat.refuse(Error::invalid("arrays", problem)));
+        }
+        self.conduct(seat, task::regions(tasks), ["input", "output"], queue, |engine, seat| {
+            let small = tasks
+                .iter()
+                .all(|task| task.input_bytes() <= Operands::stage_share(tasks, SMALL_BYTES));
+            let path = engine.topology.path;
+            let through_buffers = path == GpuPath::Relay || path == GpuPath::Fused && !small;
+            let direct = engine.operands.resolve(seat, task::regions(tasks), through_buffers)
+                || path == GpuPath::Events;
+            let staged = !direct && tasks.iter().any(|task| task.plan.longest_block() > 0);
+            let stage = staged.then(|| engine.stage(seat, small)).transpose()?;
+            engine.lead(seat, queue, |lead, operands| {
+                follow_schedule(lead, tasks, operands, stage.as_deref())
+            })
+        })
+    }
+
+    /// Collective the first time.
+    fn stage(&mut self, seat: &mut Seat, small: bool) -> Result<Arc<Stage>> {
+        let on_host = self.topology.path == GpuPath::ThroughHost;
+        let bytes = match () {
+            // A small call takes one window, however its blocks are rounded.
+            () if small => 2 * SMALL_BYTES,
+            () if on_host => 16 << 20,
+            // Each window costs two launches, which it takes this much to hide.
+            () => 64 << 20,
+        };
+        let stage = match &mut self.stages[usize::from(small)] {
+            Some(stage) => stage,
+            none => none.insert(Arc::new(Stage::new(
+                seat,
+                self.gpu,
+                &self.topology,
+                on_host,
+                2,
+                bytes,
+            )?)),
+        };
+        Ok(Arc::clone(stage))
+    }
+}
+
+/// With no `stage`, the call is direct.
+fn follow_schedule(
+    lead: &mut Lead,
+    tasks: &[Task],
+    operands: &Operands,
+    stage: Option<&Stage>,
+) -> Result<()> {
+    let (topology, party, direct) = (lead.topology, lead.party(), stage.is_none());
+    let share = Operands::stage_share(tasks, stage.map_or(0, |stage| stage.bytes));
+    let divided = |plan: &Plan| {
+        plan.is_divisible()
+            && match topology.path {
+                _ if direct => true,
+                GpuPath::Fused => {
+                    (plan.reduces() && plan.receivers().count() > 1 || topology.parties > 2)
+                        && plan.longest_block() * (plan.ranks - 1) >= DIVIDE_BYTES
+                }
+                // Spares the other parties a kernel, and the GPU a change of context.
+                _ => plan.reduces(),
+            }
+    };
+    let party_of =
+        Task::by_array(tasks, if direct { &topology.worker_of } else { &topology.party_of });
+    let schedule = |index: usize| {
+        let task @ Task { plan, .. } = &tasks[index];
+        Schedule {
+            task: index,
+            plan,
+            longest: plan.longest_block(),
+            party,
+            party_of: &party_of,
+            staging: if direct { Staging::Direct } else { Staging::Through(share) },
+            workers: divided(plan).then_some(topology.workers),
+            grain: task.grain(),
+        }
+    };
+    let load = |Task { plan, .. }: &Task| {
+        let sharers = if direct && divided(plan) { topology.workers } else { 1 };
+        plan.longest_block() * plan.input_blocks().max(plan.output_blocks()) / sharers
+    };
+    let tiles = tasks.iter().map(load).sum::<usize>().div_ceil(REDUCE_TILE_BYTES);
+    let writer = lead.speak(Dialect::Collective);
+    if topology.path == GpuPath::Fused
+        && !topology.threaded
+        && tiles <= writer.waiting_blocks(false)
+        && matches!(tasks, [task] if task.inputs.len() == 1 && task.plan.ranks <= ONE_LAUNCH_RANKS)
+    {
+        writer.is_brief();
+    }
+    let mut mover = GpuMover {
+        long: topology.path == GpuPath::Fused && tiles > PASSES * writer.waiting_blocks(direct),
+        one_worker: topology.workers == 1
+            && (direct || tasks.iter().all(|task| divided(&task.plan))),
+        last_barrier: Point::BeforeWork,
+        lead,
+        tasks,
+        operands,
+        stage,
+        share,
+    };
+    plan::run(tasks.len(), schedule, &mut mover)?;
+    // Whatever is replayed next may use the same stage.
+    if topology.replayed && mover.last_barrier != Point::AfterWork {
+        mover.barrier(Point::AfterWork)?;
+    }
+    Ok(())
+}
+
+struct GpuMover<'a, 'l> {
+    lead: &'a mut Lead<'l>,
+    tasks: &'a [Task<'a>],
+    operands: &'a Operands,
+    stage: Option<&'a Stage>,
+    share: usize,
+    /// Too much work for the blocks that may wait. It is faster in launches of its own, which end
+    /// at each barrier and so can be of any size.
+    long: bool,
+    one_worker: bool,
+    last_barrier: Point,
+}
+
+impl Mover for GpuMover<'_, '_> {
+    fn next_window(&mut self) {
+        self.lead.leader.windows += u64::from(self.stage.is_some());
+    }
+
+    fn transfer(
+        &mut self,
+        task: usize,
+        reduce: bool,
+        bytes: usize,
+        sources: impl Iterator<Item = Place>,
+        targets: impl Iterator<Item = Place>,
+    ) -> Result<()> {
+        let (queue, turn) = (self.lead.queue, self.lead.leader.windows as usize % 2);
+        let stage = |rank| self.stage.expect("only a staged schedule names it").address(rank, turn);
+        let address = |place| self.operands.address(self.tasks, task, place, self.share, stage);
+        let mut addresses: ArrayVec<_, { 2 * MAX_GPU_RANKS }> = sources.map(address).collect();
+        let sources = addresses.len();
+        addresses.extend(targets.map(address));
+        if !reduce && self.lead.party() >= self.lead.topology.workers {
+            // A copy engine runs beside the worker's context, where a kernel would displace it.
+            return addresses[1..]
+                .iter()
+                .try_for_each(|&target| self.lead.copy(target, addresses[0], bytes));
+        }
+        let Task { element, reducer, .. } = &self.tasks[task];
+        let (kind, reduction, grain, tile) =
+            match reducer.and_then(|reducer| reducer.builtin).filter(|_| reduce) {
+                Some(reduction) => (element.kind, reduction, element.size, REDUCE_TILE_BYTES),
+                None => (Kind::Plain, Reduction::Sum, 1, COPY_TILE_BYTES),
+            };
+        // If the addresses are all equally misaligned, a short head brings them into line.
+        let head = addresses[0].wrapping_neg() % WIDE;
+        let in_step = head.is_multiple_of(grain)
+            && addresses.iter().all(|address| (address + head).is_multiple_of(WIDE));
+        let head = if in_step { head.min(bytes) } else { 0 };
+        let body_end = bytes - (bytes - head) % WIDE;
+        for part in
+            [head..body_end, 0..head, body_end..bytes].into_iter().filter(|part| !part.is_empty())
+        {
+            let low_bits =
+                addresses.iter().fold(part.len(), |bits, address| bits | (address + part.start));
+            let alignment =
+                [WIDE, 4].into_iter().find(|&width| low_bits.is_multiple_of(width)).unwrap_or(1);
+            let fields = [
+                sources,
+                addresses.len() - sources,
+                alignment,
+                kind as usize,
+                reduction as usize,
+                0,
+                0,
+                0,
+            ];
+            let mut words = ArrayVec::<_, { 2 * MAX_GPU_RANKS + 2 }>::new();
+            words.extend([u64::from_le_bytes(fields.map(|field| field as u8)), part.len() as u64]);
+            words.extend(addresses.iter().map(|address| (address + part.start) as u64));
+            // SAFETY: a schedule stays within the operands and stages, for which the lead vouches.
+            unsafe { self.lead.writer()?.write(queue, part.len().div_ceil(tile), &words)? };
+        }
+        Ok(())
+    }
+
+    fn barrier(&mut self, point: Point) -> Result<()> {
+        self.last_barrier = point;
+        self.lead.barrier(point, self.one_worker)?;
+        if self.long { self.lead.launch() } else { Ok(()) }
+    }
+}

@@ -1,0 +1,96 @@
+//! Writes transfers for kernels/layout.cu, whose constants and layouts these match.
+
+use arrayvec::ArrayVec;
+
+use super::program::{THREADS, Writer};
+use crate::Result;
+use crate::cuda::Queue;
+use crate::plan::layout::{Action, Layout, MAX_DIMENSIONS, Side, Transfer};
+
+const ITEMS: usize = 4;
+/// The kernel counts items in 32 bits, so a transfer without gaps is cut into pieces this long.
+const PIECE_BYTES: usize = 1 << 30;
+
+type Words = ArrayVec<u64, { 3 + 4 * (MAX_DIMENSIONS + 1) }>;
+
+impl Writer {
+    /// Adds a transfer. One with gaps must be shorter than `SCATTERED_BYTES`.
+    ///
+    /// # Safety
+    /// As for `write`.
+    pub unsafe fn transfer(&mut self, queue: &Queue, transfer: &Transfer) -> Result<()> {
+        let Transfer { source, target, count, size, action } = *transfer;
+        let mut write = |transfer: &Transfer| {
+            let (tiles, words) = encode(transfer);
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.write(queue, tiles, &words) }
+        };
+        match (action, source.dense_address(size), target.dense_address(size)) {
+            (Action::Copy, Some(from), Some(to)) => {
+                (0..count * size).step_by(PIECE_BYTES).try_for_each(|at| {
+                    let (source, target) = (Side::dense(from + at), Side::dense(to + at));
+                    write(&Transfer {
+                        source,
+                        target,
+                        count: PIECE_BYTES.min(count * size - at),
+                        size: 1,
+                        action,
+                    })
+                })
+            }
+            _ => write(transfer),
+        }
+    }
+}
+
+fn encode(&Transfer { source, target, count, size, action }: &Transfer) -> (usize, Words) {
+    let low_bits = (count * size) | low_bits(source, size) | low_bits(target, size);
+    let (unit, lane) = match action {
+        Action::Copy => {
+            ([16, 8, 4].into_iter().find(|&unit| low_bits.is_multiple_of(unit)).unwrap_or(1), 0)
+        }
+        Action::Shift { lane, .. } | Action::Sum(lane) => (lane.bytes(), lane as usize),
+    };
+    let (items, sums) = (count * size / unit, matches!(action, Action::Sum(_)));
+    let mut words = Words::from_iter([0, ((size / unit) << 32 | items) as u64]);
+    let axes = [source, target].map(|side| describe(side, size, unit, &mut words));
+    if let Action::Shift { address, .. } = action {
+        words.push(address as u64);
+    }
+    words[0] = u64::from_le_bytes(
+        [unit, axes[0], axes[1], lane, sums.into(), 0, words.len(), 0].map(|field| field as u8),
+    );
+    (items.div_ceil(if sums { THREADS } else { THREADS * ITEMS }), words)
+}
+
+/// All the addresses and lengths that a unit must divide, or-ed together.
+fn low_bits(side: Side, size: usize) -> usize {
+    match side.layout {
+        Layout::Indexed { .. } => side.address | size,
+        Layout::Strided { start, run, axes } => {
+            axes.iter().fold(side.address + start * size, |bits, axis| {
+                bits | (run * size) | (axis.stride * size)
+            })
+        }
+    }
+}
+
+/// Returns how many axes it has written.
+fn describe(side: Side, size: usize, unit: usize, words: &mut Words) -> usize {
+    let before = words.len();
+    let mut push = |word: usize| words.push(word as u64);
+    let Layout::Strided { start, run, axes } = side.layout else {
+        let &Layout::Indexed { list } = side.layout else { unreachable!() };
+        [side.address, side.list + list * size_of::<u32>()].into_iter().for_each(push);
+        return 0;
+    };
+    push(side.address + start * size);
+    if axes.is_empty() {
+        [unit, 0].into_iter().for_each(&mut push);
+    } else if run * size > unit {
+        [unit, run * size / unit].into_iter().for_each(&mut push);
+    }
+    axes.iter().flat_map(|axis| [axis.stride * size, axis.count]).for_each(push);
+    words.pop();
+    (words.len() - before) / 2
+}

@@ -1,0 +1,105 @@
+//! Runs neighbour exchanges on host memory: pack, a round, unpack.
+
+use smallvec::SmallVec;
+
+use super::layout;
+use crate::Result;
+use crate::memory::host::HostMemory;
+use crate::plan::exchange::{Link, Phase, Places, Route};
+use crate::sync::Seat;
+use crate::task::{ExchangeTask, Halves};
+
+/// What a halo keeps for its exchanges on the host.
+#[derive(Default)]
+pub(crate) struct HostHalo {
+    /// Two areas for each rank, used in turn. A rank that has seen all start an exchange knows that
+    /// they have finished the one before.
+    stage: Option<HostMemory>,
+    area_bytes: usize,
+    turn: usize,
+    /// The round of the exchange that has been started.
+    round: u64,
+}
+
+impl HostHalo {
+    /// Unless it is only to finish, the call must have been entered.
+    pub fn exchange(&mut self, seat: &mut Seat, task: &ExchangeTask, halves: Halves) -> Result<()> {
+        if halves != Halves::Finish {
+            let needed = task.exchange.stage_bytes();
+            if needed > self.area_bytes {
+                // With room to grow, for halos that are rebuilt.
+                let bytes = (needed + needed / 4).next_multiple_of(512);
+                (self.stage, self.area_bytes) =
+                    (Some(HostMemory::new(seat, 2 * bytes as u128)?), bytes);
+            }
+            self.carry(seat, task, Phase::Pack, self.turn ^ 1)?;
+            self.round = seat.post_ahead();
+            self.carry(seat, task, Phase::Immediate, 0)?;
+        }
+        if halves != Halves::Start {
+            seat.collect(self.round)?;
+            self.turn ^= 1;
+            self.carry(seat, task, Phase::Unpack, self.turn)?;
+        }
+        Ok(())
+    }
+
+    fn carry(&self, seat: &Seat, task: &ExchangeTask, phase: Phase, area: usize) -> Result<()> {
+        let places = HostPlaces {
+            rank: seat.rank(),
+            task,
+            stage: self.stage.as_ref(),
+            offset: area * self.area_bytes,
+        };
+        let mut transfers = SmallVec::<[_; 32]>::new();
+        task.exchange.transfers(&places, phase, |transfer| {
+            transfers.push(transfer);
+            Ok(())
+        })?;
+        // SAFETY: links stay within the stage and the fields, whose lengths have been checked. Each
+        // part of an area has one writer, and is read only after the round that follows.
+        unsafe { layout::run_all(&transfers) };
+        Ok(())
+    }
+}
+
+struct HostPlaces<'a> {
+    rank: usize,
+    task: &'a ExchangeTask<'a>,
+    stage: Option<&'a HostMemory>,
+    offset: usize,
+}
+
+impl Places for HostPlaces<'_> {
+    fn acts_for(&self, rank: usize) -> bool {
+        rank == self.rank
+    }
+
+    fn route(&self, link: &Link) -> Route {
+        if link.from == link.to && !link.forced && !self.task.exchange.back {
+            Route::Immediate
+        } else {
+            Route::Stores
+        }
+    }
+
+    fn field(&self, field: usize, _: usize) -> usize {
+        self.task.regions[2 * field + 1].start as usize
+    }
+
+    fn shifts(&self, field: usize, rank: usize) -> usize {
+        self.task.shifts_by_index(field, rank, self.task.regions[2 * field].start as usize)
+    }
+
+    fn list(&self, _: usize) -> usize {
+        self.task.list.as_ptr() as usize
+    }
+
+    fn stage(&self, _: Route, rank: usize) -> usize {
+        self.stage.expect("there are links").address(rank) as usize + self.offset
+    }
+
+    fn outgoing(&self, _: usize) -> usize {
+        unreachable!("the host has no copy engine")
+    }
+}

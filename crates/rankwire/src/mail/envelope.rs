@@ -1,0 +1,114 @@
+//! What a sender posts for each message, in shared host memory.
+
+use std::cell::UnsafeCell;
+use std::ops::Deref;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32};
+
+use bytemuck::Pod;
+
+use super::Tag;
+use crate::call::Call;
+
+pub(super) const INLINE_BYTES: usize = 72;
+
+// The states of a flag, which starts as neither.
+pub(super) const FULL: u32 = 1;
+pub(super) const EMPTY: u32 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(u8)]
+pub(super) enum Kind {
+    /// The message is the envelope's note.
+    Inline,
+    /// The note is the offset of the message's block.
+    OnHost,
+    OnGpu,
+    /// As `OnGpu`, with the descriptor of a segment that the receiver has not had.
+    OnNewGpuSegment,
+    /// The sender's stream writes the message into the target that was offered.
+    Straight,
+    /// The others are a receiver's, about its channel: see `straight`.
+    Offer,
+    Piece,
+    Handle,
+    Address,
+    Retraction,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+pub(super) struct Header {
+    pub kind: Kind,
+    pub tag: Tag,
+    pub call: Call,
+    /// The offset of the next envelope.
+    pub next: u64,
+}
+
+/// A message of one word arrives in the cache line that announces it.
+#[repr(C, align(128))]
+pub(super) struct Envelope {
+    /// Streams write only the low half, so what a sentry writes to the high half ends every wait.
+    pub flag: [AtomicU32; 2],
+    /// 0 until it is posted, then 1 more than the chunks that a host has packed.
+    pub progress: AtomicU32,
+    /// Who has an offer, or how many of the two graphs that use a captured message have gone.
+    pub claim: AtomicU8,
+    pub header: UnsafeCell<Header>,
+    pub note: UnsafeCell<[u64; INLINE_BYTES / 8]>,
+}
+
+const _: () = assert!(size_of::<Envelope>() == 128 && std::mem::offset_of!(Envelope, note) == 56);
+
+/// An envelope in a segment that its rank has mapped, and keeps for longer.
+#[derive(Clone, Copy)]
+pub(super) struct Letter {
+    pub offset: u64,
+    pub envelope: *const Envelope,
+}
+
+// SAFETY: the address is the same on every thread, and the mail's rules order all accesses.
+unsafe impl Send for Letter {}
+
+impl Deref for Letter {
+    type Target = Envelope;
+
+    #[inline]
+    fn deref(&self) -> &Envelope {
+        // SAFETY: see the type. All fields are cells.
+        unsafe { &*self.envelope }
+    }
+}
+
+impl Letter {
+    #[inline]
+    pub fn is_posted(self) -> bool {
+        self.progress.load(Acquire) != 0
+    }
+
+    /// It must have been posted, and not yet emptied.
+    #[inline]
+    pub fn header(self) -> Header {
+        // SAFETY: by rules 1 and 2, the sender has written it and leaves it alone.
+        unsafe { self.header.get().read() }
+    }
+
+    /// As for `header`.
+    #[inline]
+    pub fn note<T: Pod>(self) -> T {
+        const { assert!(size_of::<T>() <= INLINE_BYTES && align_of::<T>() <= 8) };
+        // SAFETY: as in `header`, and any bytes are a `T`.
+        unsafe { self.note.get().cast::<T>().read() }
+    }
+
+    #[inline]
+    pub fn is(self, state: u32) -> bool {
+        self.flag[0].load(Acquire) == state
+    }
+
+    #[inline]
+    pub fn set(self, state: u32) {
+        self.flag[0].store(state, Release);
+    }
+}

@@ -1,0 +1,185 @@
+//! The receiver's end of a chain of envelopes, and the matching of messages to receives.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use rustc_hash::FxHashMap;
+
+use super::envelope::{Kind, Letter};
+use super::segments::segment_of;
+use super::straight::Invitation;
+use super::{Mail, State, Tag};
+use crate::Result;
+use crate::membership::Patience;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    next: Option<Letter>,
+    serial: u64,
+    messages: VecDeque<(Tag, Letter)>,
+    /// The receives that have been started and not finished, in order.
+    started: VecDeque<(Tag, u64)>,
+    last_number: u64,
+    /// The descriptors of the sender's GPU segments.
+    pub segments: FxHashMap<u64, Arc<OwnedFd>>,
+    /// From the peer's receiving channels.
+    pub invitations: FxHashMap<Tag, Invitation>,
+}
+
+/// A receive's place in line: the `n`th that waits for a tag gets the `n`th message with it.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    pub from: usize,
+    pub tag: Tag,
+    /// The greatest, if it has not been started and so comes after all that have.
+    number: u64,
+}
+
+impl Claim {
+    #[inline]
+    pub fn last(from: usize, tag: Tag) -> Self {
+        Self { from, tag, number: u64::MAX }
+    }
+}
+
+impl Inbox {
+    #[inline]
+    fn find(&self, claim: Claim) -> Option<usize> {
+        let earlier = self.started.iter().take_while(|started| started.1 < claim.number);
+        let ahead = earlier.filter(|started| started.0 == claim.tag).count();
+        (0..self.messages.len()).filter(|&index| self.messages[index].0 == claim.tag).nth(ahead)
+    }
+}
+
+impl Mail {
+    /// Reads the envelopes that `from` has posted since the last time.
+    #[inline]
+    pub(super) fn drain<'a>(
+        &self,
+        state: &'a mut State,
+        from: usize,
+    ) -> Result<Option<&'a mut Inbox>> {
+        let State { inboxes, segments, .. } = state;
+        let first = || self.board.pigeonhole(self.rank, from).first.load(Acquire);
+        if !inboxes.contains_key(&from) && first() == 0 {
+            return Ok(None);
+        }
+        let inbox = inboxes.entry(from).or_default();
+        if inbox.next.is_none() && first() != 0 {
+            inbox.next = Some(segments.letter(first())?);
+        }
+        while let Some(letter) = inbox.next.filter(|letter| letter.is_posted()) {
+            let header = letter.header();
+            inbox.next = Some(segments.letter(header.next)?);
+            inbox.serial += 1;
+            let descriptor = matches!(header.kind, Kind::OnNewGpuSegment | Kind::Piece)
+                .then(|| self.process.take(self.label(from, self.rank, inbox.serial - 1)));
+            let descriptor = descriptor.transpose().map_err(|error| self.fail(error))?.flatten();
+            if header.kind as u8 > Kind::Straight as u8 {
+                inbox.invitations.entry(header.tag).or_default().hear(letter, descriptor);
+                continue;
+            }
+            inbox
+                .segments
+                .extend(descriptor.map(|descriptor| (segment_of(letter.note(), 0).0, descriptor)));
+            inbox.messages.push_back((header.tag, letter));
+        }
+        Ok(Some(inbox))
+    }
+
+    /// Takes a place in line, which must be given up by receiving or by [`withdraw`](Self::withdraw).
+    pub fn claim(&self, from: usize, tag: Tag) -> Claim {
+        let mut state = self.lock();
+        let inbox = state.inboxes.entry(from).or_default();
+        inbox.last_number += 1;
+        inbox.started.push_back((tag, inbox.last_number));
+        self.note_started(from, inbox);
+        Claim { from, tag, number: inbox.last_number }
+    }
+
+    pub fn withdraw(&self, claim: Claim) {
+        if let Some(inbox) = self.lock().inboxes.get_mut(&claim.from) {
+            self.leave_line(inbox, claim);
+        }
+    }
+
+    #[inline]
+    fn leave_line(&self, inbox: &mut Inbox, claim: Claim) {
+        if let Ok(index) = inbox.started.binary_search_by_key(&claim.number, |started| started.1) {
+            inbox.started.remove(index);
+            self.note_started(claim.from, inbox);
+        }
+    }
+
+    fn note_started(&self, from: usize, inbox: &Inbox) {
+        self.board.pigeonhole(self.rank, from).expected.store(inbox.started.len() as u64, Relaxed);
+    }
+
+    /// The claim's message, if it has been posted.
+    #[inline]
+    pub(super) fn peek(&self, claim: Claim) -> Result<Option<Letter>> {
+        let mut state = self.lock();
+        let inbox = self.drain(&mut state, claim.from)?;
+        Ok(inbox.and_then(|inbox| Some(inbox.messages[inbox.find(claim)?].1)))
+    }
+
+    /// As `peek`, and an error if it never will be.
+    #[inline]
+    pub(super) fn expect(&self, claim: Claim) -> Result<Option<Letter>> {
+        // It may post and then leave between the two looks.
+        let present = self.check_present(claim.from);
+        self.peek(claim)?.map_or(present.map(|()| None), |letter| Ok(Some(letter)))
+    }
+
+    /// Takes a message that `peek` has found.
+    #[inline]
+    pub(super) fn take(&self, claim: Claim) -> Letter {
+        let mut state = self.lock();
+        let inbox = state.inboxes.get_mut(&claim.from).expect("it has a message");
+        let message = inbox.find(claim).and_then(|index| inbox.messages.remove(index));
+        self.leave_line(inbox, claim);
+        message.expect("it has been found").1
+    }
+
+    /// How many elements the claim's message has, if it has been posted.
+    pub fn count_of(&self, claim: Claim) -> Result<Option<usize>> {
+        self.check()?;
+        Ok(self.peek(claim)?.map(|letter| letter.header().call.elements()))
+    }
+
+    /// Waits until one of the claims has a message, and says which. A sender that has left is an
+    /// error if `each` claim will be needed, and otherwise only once all have.
+    pub fn wait_for_any(
+        &self,
+        claims: impl Iterator<Item = Claim> + Clone,
+        each: bool,
+    ) -> Result<usize> {
+        self.check()?;
+        let found = std::cell::Cell::new(0);
+        let ready = || {
+            let (mut gone, mut all_gone) = (None, true);
+            for (index, claim) in claims.clone().enumerate() {
+                match self.expect(claim) {
+                    Ok(Some(_)) => {
+                        found.set(index);
+                        return Ok(true);
+                    }
+                    Ok(None) => all_gone &= claim.from == self.rank,
+                    Err(error) => gone = gone.or(Some(error)),
+                }
+            }
+            gone.filter(|_| each || all_gone).map_or(Ok(false), Err)
+        };
+        let waiting = || {
+            let ranks =
+                Patience::name_ranks(claims.clone().map(|claim| self.board.members[claim.from]));
+            format!(
+                "for a message with {} from {ranks}",
+                claims.clone().next().map_or(Tag(0), |claim| claim.tag)
+            )
+        };
+        self.wait(true, ready, waiting).map(|()| found.get())
+    }
+}

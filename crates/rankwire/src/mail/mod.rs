@@ -1,0 +1,260 @@
+//! Messages between two ranks of a group, which need no round.
+//!
+//! A sender packs each message into a *block* of its own *segments*, on the host or its GPU, and
+//! posts an *envelope*. So sending never waits for the receiver, and what has been sent outlives
+//! its sender. The rules:
+//!
+//! 1. The envelopes from one rank to another form a chain. Each names the next, which its receiver
+//!    polls, and is posted by storing its progress with release order.
+//! 2. An envelope's flag is `FULL` once the block is, and `EMPTY` once the receiver is done with
+//!    both. Hosts and streams set it and wait on it. Only then does the sender use them again.
+//! 3. Outside a graph, a stream waits on a flag only if what sets it has been queued. So streams
+//!    that share a hardware queue cannot deadlock, nor can a rank that blocks the driver.
+//! 4. After a fault, a sentry releases every flag that this rank's streams have waited on.
+
+mod envelope;
+mod gpu;
+mod inbox;
+mod outbox;
+mod receive;
+mod segments;
+mod send;
+mod straight;
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use gpu::{GpuPost, Streams};
+pub(crate) use inbox::Claim;
+use inbox::Inbox;
+use outbox::Outbox;
+pub use outbox::{MAX_BACKLOG_BYTES, MAX_BACKLOG_MESSAGES};
+use rustc_hash::FxHashMap;
+use segments::HostSegments;
+pub(crate) use straight::{Aim, Target};
+
+use crate::call::{Call, Operation};
+use crate::data::Region;
+use crate::element::Element;
+use crate::member::GpuChoice;
+use crate::membership::{Label, Process};
+use crate::plan::layout::{Layout, Side};
+use crate::settings::Switches;
+use crate::sync::{Board, Fault, Seat, Waiter, Work};
+use crate::{Departure, Error, Result};
+
+/// Looks before the wait loop, which reads the clock, takes over.
+const QUICK_LOOKS: u32 = 100;
+
+/// The user's tag is the low half. The rest keeps channels apart from each other and from sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Tag(pub u64);
+
+impl std::fmt::Display for Tag {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "tag {}", self.0 as u32)
+    }
+}
+
+/// One end of a message, which lies within its region.
+pub(crate) struct Parcel<'a> {
+    pub region: Region<'a>,
+    pub layout: &'a Layout,
+    pub count: usize,
+    pub element: Element,
+}
+
+impl<'a> Parcel<'a> {
+    #[inline]
+    pub fn whole<T: 'static>(region: Region<'a>) -> Self {
+        Self { region, layout: Layout::DENSE, count: region.len, element: Element::of::<T>() }
+    }
+
+    fn bytes(&self) -> usize {
+        self.count * self.element.size
+    }
+
+    fn side(&self) -> Side<'a> {
+        Side { address: self.region.start as usize, layout: self.layout, list: 0 }
+    }
+
+    fn call(&self, operation: Operation, captured: bool) -> Call {
+        Call::new(operation).of(self.element).count(self.count).captured(captured)
+    }
+}
+
+/// One rank's messages in one group. The group and its channels share it.
+pub(crate) struct Mail {
+    pub board: Arc<Board>,
+    pub rank: usize,
+    pub gpu: Arc<GpuChoice>,
+    group: u64,
+    crowded: bool,
+    process: Arc<Process>,
+    /// Each stream that has work on messages holds on to it.
+    state: Arc<Mutex<State>>,
+    streams: Mutex<Streams>,
+}
+
+struct State {
+    timeout: Option<Duration>,
+    switches: Switches,
+    outboxes: FxHashMap<usize, Outbox>,
+    inboxes: FxHashMap<usize, Inbox>,
+    /// By peer, tag and whether it sends: how many messages a channel has carried, or None while
+    /// it is declared.
+    channels: FxHashMap<(usize, Tag, bool), Option<u64>>,
+    // Dropped before the segments, whose flags its sentry writes.
+    gpu: Option<GpuPost>,
+    segments: HostSegments,
+    rank: usize,
+    board: Arc<Board>,
+    /// It watches the peers for as long as streams may wait for them.
+    _process: Arc<Process>,
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        if !self.board.has_fault() {
+            self.board.note_gpu_finished(self.rank, Work::Messages, u64::MAX);
+        }
+    }
+}
+
+impl Mail {
+    pub fn new(seat: &Seat, gpu: Arc<GpuChoice>) -> Self {
+        let (board, rank, process) =
+            (Arc::clone(seat.board()), seat.rank(), Arc::clone(seat.process()));
+        let (outboxes, inboxes, channels) = Default::default();
+        let state = State {
+            timeout: seat.timeout,
+            switches: seat.switches,
+            outboxes,
+            inboxes,
+            channels,
+            gpu: None,
+            segments: HostSegments::new(Arc::clone(&board)),
+            rank,
+            board: Arc::clone(&board),
+            _process: Arc::clone(&process),
+        };
+        let (state, streams) = (Arc::new(Mutex::new(state)), Mutex::default());
+        Self { board, rank, gpu, group: seat.group, crowded: seat.crowded, process, state, streams }
+    }
+
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    /// Takes over the seat's settings.
+    pub fn follow(&self, seat: &Seat) {
+        let mut state = self.lock();
+        (state.timeout, state.switches) = (seat.timeout, seat.switches);
+    }
+
+    /// Fails if the group cannot carry messages.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.process.generation.is_inherited() {
+            return Err(Error::Forked);
+        }
+        if self.board.has_fault() {
+            return Err(self.blamed(self.board.fault().expect("it has one")));
+        }
+        self.check_present(self.rank)
+    }
+
+    #[inline]
+    pub fn check_peer(&self, argument: &'static str, peer: usize) -> Result<()> {
+        match self.board.size() {
+            size if peer < size => Ok(()),
+            size => Err(Error::invalid(
+                argument,
+                format_args!("is {peer}, but the group has {size} ranks"),
+            )),
+        }
+    }
+
+    #[inline]
+    pub fn check_present(&self, peer: usize) -> Result<()> {
+        self.board.departure(peer).map_or(Ok(()), |how| Err(self.gone(peer, how)))
+    }
+
+    fn gone(&self, peer: usize, how: Departure) -> Error {
+        Error::Gone { rank: self.board.members[peer], how }
+    }
+
+    #[cold]
+    fn blamed(&self, error: Error) -> Error {
+        self.process.blame_for(&error);
+        error
+    }
+
+    /// Stops the group because this rank cannot finish what a peer relies on.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        self.board.raise(Fault::Failed, self.rank, &error.to_string());
+        error
+    }
+
+    /// See [`Waiter::until`]. The state must not be locked.
+    #[inline]
+    pub fn wait(
+        &self,
+        announced: bool,
+        ready: impl Fn() -> Result<bool>,
+        waiting: impl Fn() -> String,
+    ) -> Result<()> {
+        for _ in 0..if self.crowded { 1 } else { QUICK_LOOKS } {
+            match ready() {
+                Ok(true) => return Ok(()),
+                Ok(false) => std::hint::spin_loop(),
+                Err(_) => break,
+            }
+        }
+        let (timeout, report_after) = (self.lock().timeout, self.process.settings.report_after);
+        let waiter = Waiter {
+            board: &self.board,
+            rank: self.rank,
+            crowded: self.crowded,
+            timeout,
+            report_after,
+        };
+        waiter.until(announced, ready, waiting).map_err(|error| self.blamed(error))
+    }
+
+    /// Reserves a channel's tag. Gives how many messages earlier channels have carried with it.
+    pub fn declare(&self, peer: usize, tag: Tag, sends: bool) -> Option<u64> {
+        self.lock().channels.insert((peer, tag, sends), None).unwrap_or(Some(0))
+    }
+
+    pub fn undeclare(&self, peer: usize, tag: Tag, sends: bool, carried: u64) {
+        self.lock().channels.insert((peer, tag, sends), Some(carried));
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.process.generation.is_inherited()
+    }
+
+    /// Names the descriptor that goes with envelope number `serial` of a chain.
+    fn label(&self, from: usize, to: usize, serial: u64) -> Label {
+        Label {
+            group: self.group,
+            round: 1 << 63 | serial << 10 | to as u64,
+            owner: self.board.members[from] as u64,
+        }
+    }
+}
+
+impl Drop for Mail {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            // CUDA cannot be used after a fork.
+            return std::mem::forget(Arc::clone(&self.state));
+        }
+        // Descriptors that have been sent here would otherwise stay with the process.
+        let mut state = self.lock();
+        (0..self.board.size()).for_each(|from| drop(self.drain(&mut state, from)));
+    }
+}

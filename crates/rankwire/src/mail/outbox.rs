@@ -1,0 +1,210 @@
+//! The sender's end of a chain of envelopes.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use bytemuck::Pod;
+
+use super::envelope::{EMPTY, Envelope, FULL, Header, INLINE_BYTES, Kind, Letter};
+use super::straight::DECLINED;
+use super::{Mail, State, Tag};
+use crate::Result;
+use crate::call::Call;
+
+/// A sender is held back while more than this many earlier messages to one rank are unreceived.
+pub const MAX_BACKLOG_MESSAGES: usize = 1024;
+/// The same for their bytes.
+pub const MAX_BACKLOG_BYTES: usize = 64 << 20;
+/// From this length on, a block that is still in the cache is worth looking for.
+const LARGE_BYTES: usize = 16 << 10;
+
+pub(super) struct Outbox {
+    /// What the receiver is polling, or will be.
+    next: Letter,
+    serial: u64,
+    sent: Vec<Sent>,
+    /// How many of those were left by the last look.
+    kept: usize,
+    backlog_bytes: usize,
+}
+
+/// An envelope that its receiver may still be using.
+struct Sent {
+    letter: Letter,
+    kind: Kind,
+    captured: bool,
+    /// The offset and length of its block, if it has one.
+    block: (u64, usize),
+}
+
+impl Sent {
+    fn is_over(&self) -> bool {
+        let claim = self.letter.claim.load(Acquire);
+        match self.kind {
+            _ if self.captured => claim == 2,
+            Kind::Offer if claim == DECLINED => self.letter.is(FULL),
+            _ => self.letter.is(EMPTY),
+        }
+    }
+
+    fn is_backlog(&self) -> bool {
+        !self.captured && self.kind as u8 <= Kind::Straight as u8
+    }
+}
+
+/// An envelope that has its place in the chain. It must be posted, or the group must fail.
+#[must_use]
+pub(super) struct Draft {
+    pub letter: Letter,
+    header: Header,
+}
+
+impl Draft {
+    #[inline]
+    pub fn with_note<T: Pod>(self, note: T) -> Self {
+        const { assert!(size_of::<T>() <= INLINE_BYTES && align_of::<T>() <= 8) };
+        // SAFETY: by rule 1 nobody reads it yet, and it fits.
+        unsafe { self.letter.note.get().cast::<T>().write(note) };
+        self
+    }
+
+    #[inline]
+    pub fn post(self, mail: &Mail, chunks: u32) {
+        // SAFETY: by rule 1 nobody reads it yet.
+        unsafe { self.letter.header.get().write(self.header) };
+        self.letter.progress.store(1 + chunks, Release);
+        mail.board.wake_sleepers();
+    }
+}
+
+/// What goes on an envelope.
+pub(super) struct Address {
+    pub to: usize,
+    pub tag: Tag,
+    pub call: Call,
+}
+
+impl State {
+    #[inline]
+    fn blank_letter(&mut self) -> Result<Letter> {
+        let segments = &mut self.segments;
+        let letter = match segments.free_envelopes.pop() {
+            Some(letter) => letter,
+            None => {
+                let offset = segments.allocate(size_of::<Envelope>())?;
+                // The block may have held a message.
+                segments.letter(offset).inspect(|letter| letter.flag[1].store(0, Relaxed))?
+            }
+        };
+        letter.progress.store(0, Relaxed);
+        letter.claim.store(0, Relaxed);
+        letter.flag[0].store(0, Relaxed);
+        Ok(letter)
+    }
+
+    /// Whether `letter` is still an offer of this rank's with `tag`, and has not been taken back.
+    pub(super) fn is_offer(&self, to: usize, tag: Tag, letter: Letter) -> bool {
+        let is_it = |sent: &Sent| sent.letter.offset == letter.offset && sent.kind == Kind::Offer;
+        self.outboxes.get(&to).is_some_and(|outbox| outbox.sent.iter().any(is_it)) && {
+            letter.header().tag
+        } == tag
+    }
+
+    /// Takes back what `to` has finished with, if it is time to look or a block of `bytes` is needed.
+    #[inline]
+    pub(super) fn tidy(&mut self, to: usize, bytes: usize) {
+        let Some(outbox) = self.outboxes.get_mut(&to) else { return };
+        if bytes < LARGE_BYTES && outbox.sent.len() < 2 * outbox.kept + 8 {
+            return;
+        }
+        for sent in outbox.sent.extract_if(.., |sent| sent.is_over()) {
+            let (offset, bytes) = sent.block;
+            outbox.backlog_bytes -= if sent.captured { 0 } else { bytes };
+            self.segments.free_envelopes.push(sent.letter);
+            match (sent.kind, &mut self.gpu) {
+                (Kind::OnHost, _) => self.segments.free.give_back(offset, bytes),
+                (Kind::OnGpu | Kind::OnNewGpuSegment, Some(gpu)) => {
+                    gpu.free.give_back(offset, bytes)
+                }
+                _ => {}
+            }
+        }
+        outbox.kept = outbox.sent.len();
+    }
+}
+
+impl Mail {
+    /// Takes the next place in a chain, and passes the `descriptor` that goes with it.
+    #[inline]
+    pub(super) fn draft(
+        &self,
+        state: &mut State,
+        &Address { to, tag, call }: &Address,
+        kind: Kind,
+        block: (u64, usize),
+        descriptor: Option<BorrowedFd>,
+    ) -> Result<Draft> {
+        if !state.outboxes.contains_key(&to) {
+            let next = state.blank_letter()?;
+            state.outboxes.insert(
+                to,
+                Outbox { next, serial: 0, sent: Vec::new(), kept: 0, backlog_bytes: 0 },
+            );
+            self.board.pigeonhole(to, self.rank).first.store(next.offset, Release);
+        }
+        let next = state.blank_letter()?;
+        let outbox = state.outboxes.get_mut(&to).expect("it has been made");
+        if let Some(descriptor) = descriptor {
+            self.process.send(
+                self.label(self.rank, to, outbox.serial),
+                descriptor,
+                &[self.board.members[to]],
+            )?;
+        }
+        let (letter, captured) =
+            (std::mem::replace(&mut outbox.next, next), call.is_captured() && block.1 > 0);
+        outbox.serial += 1;
+        outbox.backlog_bytes += if captured { 0 } else { block.1 };
+        outbox.sent.push(Sent { letter, kind, captured, block });
+        Ok(Draft { letter, header: Header { kind, tag, call, next: next.offset } })
+    }
+
+    /// Whether the messages to `to` before the last are few enough, or all have a receive waiting.
+    #[inline]
+    fn has_room(&self, to: usize) -> Result<bool> {
+        self.check()?;
+        let mut state = self.lock();
+        let is_short = |outbox: &Outbox, messages: usize| {
+            let last =
+                outbox.sent.iter().rfind(|sent| sent.is_backlog()).map_or(0, |sent| sent.block.1);
+            messages <= MAX_BACKLOG_MESSAGES + 1 && outbox.backlog_bytes - last <= MAX_BACKLOG_BYTES
+        };
+        if to == self.rank
+            || state.outboxes.get(&to).is_none_or(|outbox| is_short(outbox, outbox.sent.len()))
+        {
+            return Ok(true);
+        }
+        state.tidy(to, usize::MAX);
+        let outbox = &state.outboxes[&to];
+        let messages = outbox.sent.iter().filter(|sent| sent.is_backlog()).count();
+        let expected = self.board.pigeonhole(to, self.rank).expected.load(Relaxed);
+        Ok(is_short(outbox, messages) || messages as u64 <= expected)
+    }
+
+    /// As `has_room`, and an error if there never will be.
+    #[inline]
+    pub fn test_room(&self, to: usize) -> Result<bool> {
+        // A rank that has left still finishes the receives that it has queued.
+        let left = self.check_present(to).err().filter(|_| !self.board.gpu_is_busy(to));
+        Ok(self.has_room(to)? || left.map_or(Ok(false), Err)?)
+    }
+
+    #[inline]
+    pub fn wait_for_room(&self, to: usize) -> Result<()> {
+        self.wait(
+            false,
+            || self.test_room(to),
+            || format!("for rank {} to receive what it has been sent", self.board.members[to]),
+        )
+    }
+}

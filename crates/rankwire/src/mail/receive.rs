@@ -1,0 +1,139 @@
+//! Checking a message against its receive, and unpacking it.
+
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+
+use super::envelope::{EMPTY, Envelope, FULL, Kind, Letter};
+use super::gpu::Means;
+use super::{Claim, Mail, Parcel};
+use crate::call::Operation;
+use crate::cuda::Queue;
+use crate::host::layout;
+use crate::{Error, Result, Stream};
+
+impl Mail {
+    /// Waits for the claim's message to be posted, and delivers it or queues its delivery. A
+    /// channel passes its `site`. If this fails and the group has no fault, nothing has been taken.
+    #[inline]
+    pub fn receive(
+        &self,
+        claim: Claim,
+        parcel: &Parcel,
+        stream: &Stream,
+        site: Option<&Location>,
+    ) -> Result<()> {
+        let queue = self.admit(claim.from, parcel, stream)?;
+        let captured = queue.as_ref().is_some_and(|queue| queue.1);
+        self.wait(true, || Ok(self.expect(claim)?.is_some()), || self.awaited(claim))?;
+        let letter = self.take(claim);
+        let sent = letter.header().call;
+        if sent != parcel.call(Operation::Send, captured) {
+            let site =
+                site.map(|site| format!(", on the channel declared at {site}")).unwrap_or_default();
+            let calls = [
+                format!("{sent} with {}", claim.tag),
+                format!("{}{site}", parcel.call(Operation::Receive, captured)),
+            ];
+            let ranks = [claim.from, self.rank].map(|rank| self.board.members[rank]);
+            return Err(self.fail(Error::Mismatch { ranks, calls }));
+        }
+        let Some((queue, _)) = queue.filter(|_| parcel.bytes() > 0) else {
+            return self.deliver_to_host(claim, letter, parcel).map_err(|error| self.fail(error));
+        };
+        self.deliver_to_gpu(claim, letter, parcel, &queue).map_err(|error| self.fail(error))?;
+        self.finish_unless_streamed(&queue, stream)
+    }
+
+    /// Whether `receive` would return without waiting for the sender.
+    pub fn has_arrived(&self, claim: Claim, on_host: bool) -> Result<bool> {
+        self.check()?;
+        Ok(self.expect(claim)?.is_some_and(|letter| !on_host || letter.is(FULL)))
+    }
+
+    #[cold]
+    fn awaited(&self, claim: Claim) -> String {
+        format!("for a message with {} from rank {}", claim.tag, self.board.members[claim.from])
+    }
+
+    #[inline]
+    fn wait_until_packed(&self, claim: Claim, letter: Letter, chunks: u32) -> Result<()> {
+        self.wait(false, || Ok(letter.progress.load(Acquire) > chunks), || self.awaited(claim))
+    }
+
+    #[inline]
+    fn deliver_to_host(&self, claim: Claim, letter: Letter, parcel: &Parcel) -> Result<()> {
+        self.wait(false, || Ok(letter.is(FULL)), || self.awaited(claim))?;
+        let mut fetched = Vec::new();
+        let block = match letter.header().kind {
+            Kind::Inline => letter.note.get() as usize,
+            Kind::OnHost => self.lock().segments.address(letter.note(), parcel.bytes())? as usize,
+            _ => match parcel.side().dense_address(parcel.element.size) {
+                Some(target) => return self.fetch(claim, letter, parcel, target),
+                None => {
+                    fetched.resize(parcel.bytes(), 0u8);
+                    self.fetch(claim, letter, parcel, fetched.as_mut_ptr() as usize)?;
+                    // SAFETY: the parcel is borrowed host memory, and the vector holds the message.
+                    unsafe {
+                        layout::run(
+                            &parcel.transfer(fetched.as_ptr() as usize, false),
+                            0..parcel.count,
+                        )
+                    };
+                    return Ok(());
+                }
+            },
+        };
+        let transfer = parcel.transfer(block, false);
+        for (chunks, elements) in (1..).zip(parcel.chunks()) {
+            self.wait_until_packed(claim, letter, chunks)?;
+            // SAFETY: the parcel is borrowed host memory, and this much of the block is packed.
+            unsafe { layout::run(&transfer, elements) };
+        }
+        letter.set(EMPTY);
+        Ok(())
+    }
+
+    /// Copies a full block of the sender's GPU to host memory.
+    fn fetch(&self, claim: Claim, letter: Letter, parcel: &Parcel, target: usize) -> Result<()> {
+        let (gpu, block) =
+            (self.gpu.get()?, self.lock().gpu_block(claim.from, letter.note(), parcel.bytes())?);
+        // SAFETY: the block is mapped, and the callers pass room for the message.
+        unsafe { gpu.read_now(target as *mut u8, block, parcel.bytes())? };
+        letter.set(EMPTY);
+        // The sender's stream may have been released by a fault.
+        self.check()
+    }
+
+    fn deliver_to_gpu(
+        &self,
+        claim: Claim,
+        letter: Letter,
+        parcel: &Parcel,
+        queue: &Arc<Queue>,
+    ) -> Result<()> {
+        self.wait_until_packed(claim, letter, parcel.chunks().count() as u32)?;
+        let (_entered, header) = (queue.gpu.enter()?, letter.header());
+        parcel.region.use_on(queue, Some(self.use_on(queue)?))?;
+        let state = &mut *self.lock();
+        let block = match header.kind {
+            Kind::Straight => None,
+            Kind::Inline => Some((
+                state.flag(letter)? + std::mem::offset_of!(Envelope, note) as u64,
+                Means::Any,
+            )),
+            Kind::OnHost => Some((
+                state.segments.gpu_address(queue.gpu, letter.note(), parcel.bytes())?,
+                Means::Any,
+            )),
+            _ => {
+                let means = self.means(state, claim.from, false).unwrap_or(Means::Any);
+                Some((state.gpu_block(claim.from, letter.note(), parcel.bytes())?, means))
+            }
+        };
+        let unpacking = block.map(|(block, means)| (parcel.transfer(block as usize, false), means));
+        // SAFETY: the GPU has been entered, and the queue announced to the parcel's tracker.
+        unsafe { state.queue(queue, Some((letter, FULL)), unpacking, &[(letter, EMPTY)])? };
+        self.share_with_graph(letter, queue, header.call.is_captured())
+    }
+}

@@ -1,0 +1,189 @@
+//! Packing a message, and posting it.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+
+use super::envelope::{EMPTY, FULL, INLINE_BYTES, Kind, Letter};
+use super::gpu::Means;
+use super::outbox::Address;
+use super::{Aim, Mail, Parcel, State, Tag};
+use crate::call::Operation;
+use crate::cuda::Queue;
+use crate::host::layout;
+use crate::memory::Held;
+use crate::plan::layout::{Action, Side, Transfer};
+use crate::{Result, Stream};
+
+/// A host packs this much at a time, so that the receiver can unpack while it is still cached.
+const CHUNK_BYTES: usize = 32 << 10;
+
+impl Parcel<'_> {
+    /// From or to a block.
+    #[inline]
+    pub(super) fn transfer(&self, block: usize, packs: bool) -> Transfer<'_> {
+        let (array, block) = (self.side(), Side::dense(block));
+        let (source, target) = if packs { (array, block) } else { (block, array) };
+        Transfer {
+            source,
+            target,
+            count: self.count,
+            size: self.element.size,
+            action: Action::Copy,
+        }
+    }
+
+    /// The elements of each chunk.
+    #[inline]
+    pub(super) fn chunks(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
+        let (count, size) = (if self.bytes() == 0 { 0 } else { self.count }, self.element.size);
+        let each =
+            if self.bytes() <= CHUNK_BYTES { count.max(1) } else { CHUNK_BYTES.div_ceil(size) };
+        (0..count).step_by(each).map(move |start| start..count.min(start + each))
+    }
+}
+
+/// Counts a graph's share of a captured message as given up when it is dropped.
+struct Share {
+    letter: Letter,
+    _segments: Arc<std::sync::Mutex<State>>,
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.letter.claim.fetch_add(1, Release);
+    }
+}
+
+impl Mail {
+    /// Sends without waiting for `to`. A channel passes its `aim`.
+    #[inline]
+    pub fn send(
+        &self,
+        to: usize,
+        tag: Tag,
+        parcel: &Parcel,
+        stream: &Stream,
+        aim: Option<&mut Aim>,
+    ) -> Result<()> {
+        let queue = self.admit(to, parcel, stream)?;
+        self.check_present(to)?;
+        let captured = queue.as_ref().is_some_and(|queue| queue.1);
+        let address = Address { to, tag, call: parcel.call(Operation::Send, captured) };
+        let Some((queue, _)) = queue.filter(|_| parcel.bytes() > 0) else {
+            aim.map_or(Ok(()), |aim| self.miss(to, tag, aim))?;
+            return self.send_from_host(&address, parcel);
+        };
+        let _entered = queue.gpu.enter()?;
+        self.use_on(&queue)?;
+        parcel.region.use_on(&queue, None)?;
+        let second_way = aim.as_ref().is_some_and(|aim| aim.second_way);
+        let means = self.means(&self.lock(), to, second_way);
+        let went_straight = match (aim, means.filter(|_| !captured)) {
+            (Some(aim), Some(means)) => self.send_straight(&address, parcel, &queue, means, aim)?,
+            (Some(aim), None) => self.miss(to, tag, aim).map(|()| false)?,
+            (None, _) => false,
+        };
+        if !went_straight {
+            self.send_from_gpu(&address, parcel, &queue, means.is_some())?;
+        }
+        self.finish_unless_streamed(&queue, stream)
+    }
+
+    #[inline]
+    fn send_from_host(&self, address: &Address, parcel: &Parcel) -> Result<()> {
+        let (bytes, mut state) = (parcel.bytes(), self.lock());
+        state.tidy(address.to, bytes);
+        let (draft, block) = if bytes <= INLINE_BYTES {
+            let draft = self.draft(&mut state, address, Kind::Inline, (0, 0), None)?;
+            let block = draft.letter.note.get().cast();
+            (draft, block)
+        } else {
+            let offset = state.segments.allocate(bytes)?;
+            let block = state.segments.address(offset, bytes)?;
+            (
+                self.draft(&mut state, address, Kind::OnHost, (offset, bytes), None)?
+                    .with_note(offset),
+                block,
+            )
+        };
+        drop(state);
+        let (letter, transfer, mut chunks) =
+            (draft.letter, parcel.transfer(block as usize, true), parcel.chunks());
+        // SAFETY: the parcel is borrowed host memory, and by rule 2 the block is this rank's.
+        let pack = |elements| unsafe { layout::run(&transfer, elements) };
+        chunks.next().map(pack);
+        letter.set(FULL);
+        draft.post(self, 1);
+        for (packed, elements) in (2..).zip(chunks) {
+            pack(elements);
+            letter.progress.store(1 + packed, Release);
+        }
+        Ok(())
+    }
+
+    fn send_from_gpu(
+        &self,
+        address: &Address,
+        parcel: &Parcel,
+        queue: &Arc<Queue>,
+        stays_on_gpu: bool,
+    ) -> Result<()> {
+        let (to, bytes, state) = (address.to, parcel.bytes(), &mut *self.lock());
+        state.tidy(to, bytes);
+        let (kind, offset, block, descriptor) = if stays_on_gpu {
+            let (offset, descriptor) = state.gpu().allocate(self.rank, to, bytes)?;
+            let kind = if descriptor.is_some() { Kind::OnNewGpuSegment } else { Kind::OnGpu };
+            (kind, offset, state.gpu_block(self.rank, offset, bytes)?, descriptor)
+        } else {
+            let offset = state.segments.allocate(bytes)?;
+            (Kind::OnHost, offset, state.segments.gpu_address(queue.gpu, offset, bytes)?, None)
+        };
+        let draft = self.draft(
+            state,
+            address,
+            kind,
+            (offset, bytes),
+            descriptor.as_ref().map(AsFd::as_fd),
+        )?;
+        if descriptor.is_some() {
+            state.gpu().note_segment_sent(to, offset);
+        }
+        // Each replay waits until the one before has been received.
+        let (letter, captured) = (draft.letter, address.call.is_captured());
+        if captured {
+            letter.set(EMPTY);
+        }
+        let packing = (parcel.transfer(block as usize, true), Means::Any);
+        // SAFETY: the caller has entered the GPU, and announced the queue to the parcel's tracker.
+        let queued = unsafe {
+            state.queue(
+                queue,
+                captured.then_some((letter, EMPTY)),
+                Some(packing),
+                &[(letter, FULL)],
+            )
+        };
+        queued
+            .and_then(|()| self.share_with_graph(letter, queue, captured))
+            .map_err(|error| self.fail(error))?;
+        // The stream packs all of it before it sets the flag.
+        draft.with_note(offset).post(self, u32::MAX - 1);
+        Ok(())
+    }
+
+    /// Keeps a `captured` message's envelope and block until this rank's graph has gone.
+    pub(super) fn share_with_graph(
+        &self,
+        letter: Letter,
+        queue: &Arc<Queue>,
+        captured: bool,
+    ) -> Result<()> {
+        if captured {
+            Held::new(Share { letter, _segments: Arc::clone(&self.state) })
+                .tracker()
+                .use_on(queue)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,146 @@
+//! Capturing a time step in a CUDA graph, and replaying it.
+//!
+//! Calls are checked against each other when they are captured. A launch is one more collective,
+//! which checks that all ranks replay the same capture, so a GPU still never waits for a rank that
+//! has not made the call.
+
+use std::sync::Arc;
+
+use crate::call::{Call, Operation, Subject};
+use crate::cuda::{Capture, Executable, Queue};
+use crate::member::Member;
+use crate::memory::{Held, Recording, Tracker};
+use crate::sync::{Fault, Sentry, Token};
+use crate::{Error, Group, Result, Stream};
+
+/// One rank's part of a step that has been [captured](Group::capture). It keeps the buffers, halos
+/// and channels' memory that it uses.
+pub struct Graph {
+    executable: Executable,
+    /// With whether it is written.
+    used: Vec<(Arc<Tracker>, bool)>,
+    group: Token,
+    number: u64,
+}
+
+/// Ends this thread's recording, also when unwinding.
+struct Recorder;
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        Recording::replace(None);
+    }
+}
+
+impl Group {
+    /// Captures what `step` queues on `stream`, without running it. Collective.
+    ///
+    /// `step` can make GPU calls on this group and on groups of its ranks, and launch kernels, also
+    /// on streams that it forks and joins by events. rankwire's calls must all be on `stream`. What
+    /// `step` does on the host happens now, and is not replayed.
+    pub fn capture(
+        &mut self,
+        stream: &Stream,
+        step: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Graph> {
+        self.mail()?;
+        let (group, call) = (self.token, Call::new(Operation::Capture));
+        let member = self.member()?.expect("it has mail");
+        member.seat.enter(call)?;
+        let queue = member.ready_to_capture(stream)?;
+        let capture = member.seat.agree(Capture::begin(&queue))?;
+        member.plans += 1;
+        let (number, boards) =
+            (member.plans, vec![(Arc::clone(member.seat.board()), member.seat.rank())]);
+
+        Recording::replace(Some(Recording { queue: Arc::clone(&queue), used: Vec::new(), boards }));
+        let (_recorder, stepped) = (Recorder, step(self));
+        let watched = stepped.and_then(|()| watch_together(&queue));
+        let Recording { used, .. } = Recording::replace(None).expect("it is this one");
+        let executable = watched.and_then(|()| capture.end());
+
+        let seat = &mut self.member()?.expect("it has mail").seat;
+        let entered = seat.enter(call.about(Subject::Graph, number));
+        let executable = match (executable, entered) {
+            // The other ranks may still be in the step, and what they see there is not the cause.
+            (Err(cause), Ok(())) => return Err((seat.refuse(cause.clone()), cause).1),
+            (executable, entered) => {
+                executable.and_then(|executable| entered.and(seat.agree(Ok(executable))))?
+            }
+        };
+        Ok(Graph { executable, used: without_repeats(used), group, number })
+    }
+}
+
+impl Member {
+    fn ready_to_capture(&mut self, stream: &Stream) -> Result<Arc<Queue>> {
+        let queue = match stream.gpu() {
+            _ if Recording::is_under_way() => {
+                Err(Error::invalid("step", "cannot capture within a capture"))
+            }
+            None => Err(Error::invalid("stream", "is no GPU stream")),
+            Some(_) => self.mail.ready_gpu().and_then(|gpu| stream.queue_on(gpu)),
+        };
+        let queue = queue.map_err(|error| self.seat.refuse(error))?;
+        let (engine, seat) = self.engine()?;
+        let (threads, queues) = (
+            engine.topology.members(engine.topology.party_of[seat.rank()]).count(),
+            seat.process().settings.hardware_queues,
+        );
+        if threads > queues {
+            // One rank's graph could end up in line behind another's, which waits for it.
+            let problem = format!(
+                "has {threads} threads on one GPU, but CUDA_DEVICE_MAX_CONNECTIONS lets only {queues} graphs run at once"
+            );
+            return Err(seat.refuse(Error::invalid("group", problem)));
+        }
+        Ok(queue)
+    }
+}
+
+/// A graph's kernels each watch their own group for a fault, so one group's must become all's.
+fn watch_together(queue: &Arc<Queue>) -> Result<()> {
+    let boards = Recording::boards();
+    if boards.len() == 1 {
+        return Ok(());
+    }
+    let sentry = Sentry::start(move || {
+        if let Some(fault) = boards.iter().find_map(|(board, _)| board.fault()) {
+            boards
+                .iter()
+                .for_each(|(board, rank)| board.raise(Fault::Failed, *rank, &fault.to_string()));
+        }
+    })?;
+    Held::new(sentry).tracker().use_on(queue)
+}
+
+fn without_repeats(mut used: Vec<(Arc<Tracker>, bool)>) -> Vec<(Arc<Tracker>, bool)> {
+    used.sort_by_key(|(tracker, written)| (Arc::as_ptr(tracker), !written));
+    used.dedup_by_key(|(tracker, _)| Arc::as_ptr(tracker));
+    used
+}
+
+impl Graph {
+    /// Queues a replay on `stream`. Collective, on the group that captured it.
+    pub fn launch(&mut self, group: &mut Group, stream: &Stream) -> Result<()> {
+        let own = group.token == self.group;
+        let Some(member) = group.member()? else { return Err(foreign()) };
+        member.seat.enter(Call::new(Operation::Launch).about(Subject::Graph, self.number))?;
+        if !own || Recording::is_under_way() {
+            let error = if own {
+                Error::invalid("graph", "cannot be launched within a capture")
+            } else {
+                foreign()
+            };
+            return Err(member.seat.refuse(error));
+        }
+        // SAFETY: the graph keeps what rankwire's calls use. Kernels and `GpuSlice`s have contracts.
+        member.on_gpu(stream, |engine, seat, queue| unsafe {
+            engine.replay(seat, &self.executable, &self.used, queue)
+        })
+    }
+}
+
+fn foreign() -> Error {
+    Error::invalid("group", "is not the one that captured the graph")
+}

@@ -1,0 +1,166 @@
+//! Steps that are captured in CUDA graphs.
+
+use rankwire::Reduction::Sum;
+use rankwire::{Buffer, Result, Stream};
+
+use crate::halos::Case;
+use crate::messages::message;
+use crate::rank::{Rank, assert_fails, assert_same_bits};
+use crate::streams::{Slow, slow_kernel};
+use crate::{Scenario, named};
+
+pub const ALL: &[Scenario] = named![
+    a_whole_step_is_replayed,
+    a_graph_keeps_its_plan_and_its_memory,
+    mistakes_are_errors,
+    too_many_threads_are_refused,
+];
+
+fn has_too_many_threads(rank: &Rank) -> bool {
+    rank.size > 8 && rankwire::processes() == Ok(1)
+}
+
+/// Nothing waits for the GPU between replays, and calls that run at once come in between.
+fn a_whole_step_is_replayed(rank: &mut Rank) -> Result<()> {
+    const STEPS: u32 = 7;
+    const LARGE: usize = 300_000;
+    if has_too_many_threads(rank) {
+        return Ok(());
+    }
+    let (kernel, case, (previous, next)) =
+        (slow_kernel(rank)?, Case::cubes(rank, 6, true)?, rank.ring());
+    let (mut halo, mut half) = (case.plan(rank)?, rank.group.split(rank.me % 2, 0)?);
+    let [before, after] = case.arrays(&halo, 3);
+    rank.with_each_path(|rank| {
+        let (mut field, mut split_field, mut counter) =
+            (rank.buffer(&before)?, rank.buffer(&before)?, rank.buffer(&message(rank.me, 0, 90))?);
+        let (mut passed, mut halves, mut eager) =
+            (rank.buffer(&[0u32; 90])?, rank.buffer(&[0u32; 90])?, rank.buffer(&[1u32])?);
+        let (large, mut own, mut large_sum) = (
+            rank.buffer(&vec![0u32; LARGE])?,
+            rank.own::<u32>(90)?,
+            rank.buffer(&vec![0u32; LARGE])?,
+        );
+        let Rank { group, stream, me, size, .. } = rank;
+        let (mut sender, mut receiver) =
+            (group.sender(next, 0, &counter, ..)?, group.receiver(previous, 0, &passed, ..)?);
+        let raise = |buffer: &Buffer<u32>, microseconds| {
+            let address = buffer.as_ptr() as usize;
+            Slow { source: address, target: address, count: buffer.len(), add: 1, microseconds }
+                .launch(kernel, stream)
+        };
+        let mut graph = group.capture(stream, |group| {
+            raise(&field, 50 * *me as u32)
+                .and(raise(&split_field, 0))
+                .and(raise(&counter, 0))
+                .and(raise(&large, 0))?;
+            halo.exchange(group, &mut field, stream)?;
+            halo.start(group, &mut split_field, stream)?;
+            receiver.start(&mut passed, stream).and_then(|()| sender.start(&counter, stream))?;
+            own.with(0..90, |own| group.all_reduce_into(&counter, own, Sum, stream))?;
+            halo.finish(group, &mut split_field, stream)?;
+            half.all_reduce_into(&counter, &mut halves, Sum, stream)?;
+            group.all_reduce_into(&large, &mut large_sum, Sum, stream)?;
+            group.barrier(stream)?;
+            receiver.wait(&mut passed, stream).and_then(|()| sender.wait())
+        })?;
+        assert_eq!(counter.read(stream)?, message(*me, 0, 90));
+        for step in 0..STEPS {
+            graph.launch(group, stream)?;
+            if step % 3 == 0 {
+                group.broadcast(&mut eager, 0, stream)?;
+            }
+        }
+        group.synchronize(stream)?;
+        let raised = |values: Vec<u32>| Vec::from_iter(values.iter().map(|value| value + STEPS));
+        let sum =
+            |ranks: Vec<usize>| {
+                Vec::from_iter((0..90).map(|at| {
+                    ranks.iter().map(|&rank| message(rank, 0, 90)[at] + STEPS).sum::<u32>()
+                }))
+            };
+        assert_same_bits(&field.read(stream)?, &raised(after.clone()), "fused");
+        assert_same_bits(&split_field.read(stream)?, &raised(after.clone()), "split");
+        assert_eq!(passed.read(stream)?, raised(message(previous, 0, 90)));
+        assert_eq!(own.read(90, stream)?, sum((0..*size).collect()));
+        assert_eq!(halves.read(stream)?, sum((*me % 2..*size).step_by(2).collect()));
+        assert_same_bits(&large_sum.read(stream)?, &vec![STEPS * *size as u32; LARGE], "large");
+
+        // The channel goes on outside the graph.
+        counter.write(&message(*me, 1, 90), stream)?;
+        receiver
+            .start(&mut passed, stream)
+            .and_then(|()| sender.start(&counter, stream))
+            .and_then(|()| receiver.wait(&mut passed, stream))?;
+        assert_eq!(passed.read(stream)?, message(previous, 1, 90));
+        Ok(())
+    })
+}
+
+fn a_graph_keeps_its_plan_and_its_memory(rank: &mut Rank) -> Result<()> {
+    if has_too_many_threads(rank) {
+        return Ok(());
+    }
+    let (mut field, mut output, (previous, next)) =
+        (rank.buffer(&[rank.me as u64, 0])?, rank.buffer(&[0u64; 2])?, rank.ring());
+    let (input, Rank { group, stream, me, size, memory }) = (rank.buffer(&[1u64; 2])?, rank);
+    let mut halo = group.indexed_halo(&[*me as u64], &[next as u64])?;
+    let mut graph = group.capture(stream, |group| {
+        halo.exchange(group, &mut field, stream)
+            .and_then(|()| halo.add_back(group, &mut field, stream))?;
+        group.all_reduce_into(&input, &mut output, Sum, stream)
+    })?;
+    halo.rebuild(group, &[*me as u64], &[previous as u64])?;
+    halo.exchange(group, &mut field, stream)?;
+    assert_eq!(field.read(stream)?, [*me as u64, previous as u64]);
+    drop((halo, input));
+    graph.launch(group, &group.stream(*memory)?)?;
+    assert_eq!(
+        (field.read(stream)?, output.read(stream)?),
+        (vec![2 * *me as u64, next as u64], vec![*size as u64; 2])
+    );
+    Ok(())
+}
+
+fn mistakes_are_errors(rank: &mut Rank) -> Result<()> {
+    if has_too_many_threads(rank) {
+        return Ok(());
+    }
+    let (mut part, mut data) = (rank.fork()?, rank.buffer(&[1f32])?);
+    let Rank { group, stream, me, size, .. } = rank;
+    assert_fails(group.capture(Stream::NONE, |_| Ok(())), &["no GPU stream"]);
+    assert_fails(
+        group.capture(stream, |group| group.exact_sum(&data, stream).map(drop)),
+        &["is being captured"],
+    );
+    assert_fails(
+        group.capture(stream, |group| group.capture(stream, |_| Ok(())).map(drop)),
+        &["within a capture"],
+    );
+    let mut graphs = [(); 2]
+        .map(|()| group.capture(stream, |group| group.all_reduce(&mut data, Sum, stream)).unwrap());
+    assert_fails(graphs[0].launch(&mut part.group, stream), &["not the one that captured"]);
+    graphs[1].launch(group, Stream::NONE)?;
+    assert_eq!(data.read(stream)?, [*size as f32]);
+    if *size > 1 {
+        assert_fails(
+            group.alone()?.capture(stream, |_| part.group.barrier(stream)),
+            &["a group without rank"],
+        );
+        assert_fails(
+            graphs[usize::from(*me == 0)].launch(group, stream),
+            &["rank 0 called launch(graph", "rank 1 called launch(graph"],
+        );
+    }
+    Ok(())
+}
+
+fn too_many_threads_are_refused(rank: &mut Rank) -> Result<()> {
+    if has_too_many_threads(rank) {
+        assert_fails(
+            rank.group.capture(&rank.stream, |_| Ok(())),
+            &["CUDA_DEVICE_MAX_CONNECTIONS"],
+        );
+    }
+    Ok(())
+}
