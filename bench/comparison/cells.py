@@ -28,6 +28,8 @@ class Cell:
     peer_us: float | None
     limit_us: float
     app_us: float
+    # For a halo on the host: the best time with MPI's datatypes, which is seldom the best of all.
+    datatypes_us: float | None
 
     @property
     def ratio(self) -> float | None:
@@ -69,7 +71,7 @@ def make_cells(situation: str, records: list[Record], by_trip: bool) -> Iterator
     times = defaultdict(lambda: defaultdict(list))
     ours: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
     for record in records:
-        case = record["operation"], record["mode"], record.get("element", "f32"), record["bytes"]
+        case = record["operation"], record["mode"], record["element"], record["bytes"]
         for batch in record["batches"]:
             if (trip := classify(batch)) is not None:
                 times[*case, trip][record["name"], record["interface"]].append(batch["us"])
@@ -101,6 +103,7 @@ def make_cells(situation: str, records: list[Record], by_trip: bool) -> Iterator
                 peer_us=peer_us,
                 limit_us=limit_us,
                 app_us=app_us,
+                datatypes_us=min((us for us, name in peers if "datatypes" in name), default=None),
             )
 
 
@@ -118,6 +121,7 @@ def print_table(cells: list[Cell]) -> None:
             print(
                 f"{cell.bytes:11} {cell.ours_us:10.3f} {against} {cell.app_us:9.3f} "
                 f"{cell.limit_us:9.3f}  {cell.verdict:8} {cell.peer or 'no peer'}"
+                + (f"; datatypes {cell.datatypes_us:.3f}" if cell.datatypes_us else "")
             )
         if len(ratios) > 1:
             print(f"{'geometric mean':>33} {geometric_mean(ratios):7.2f}")

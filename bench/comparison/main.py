@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--ranks", type=int, default=2)
     add("--operations", default=OPERATIONS, help="as for rankwire bench (default: %(default)s)")
     add("--sizes", help=f"as for rankwire bench (default: {SIZES})")
+    add("--edges", help="as for rankwire bench")
     add("--modes", help=f"as for rankwire bench (default: {MODES})")
     add("--situations", help=f"of threads, processes and mps (default: {SITUATIONS})")
     add("--fixed-root", action="store_true", help="as for rankwire bench")
@@ -63,7 +64,15 @@ def take_turn(contestant: Contestant, words: list[str], timeout: float) -> list[
         records = json.loads(done.stdout)
     else:
         records = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    return [record | {"name": contestant.name} for record in records]
+    return [r | {"name": f"{contestant.name} {r.get('variant', '')}".strip()} for r in records]
+
+
+def what_was_timed(records: list[Record]) -> tuple[str, str]:
+    """The operations and the sizes, as peers take them. A halo is named with its edge."""
+    ours = [r for r in records if r["name"] == OURS]
+    names = (f"{r['operation']}:{r['edge']}" if r["edge"] else r["operation"] for r in ours)
+    sizes = sorted({r["bytes"] for r in ours if not r["edge"]} - {0}) or [0]
+    return ",".join(dict.fromkeys(names)), ",".join(map(str, sizes))
 
 
 def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> list[Cell]:
@@ -72,6 +81,7 @@ def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> li
     command += [f"--memory={arguments.memory}", f"--sizes={arguments.sizes}"]
     command += [f"--mode={arguments.modes}", f"--batches={ENOUGH}", *["--threads"] * threads]
     command += ["--fixed-root"] * arguments.fixed_root
+    command += [f"--edges={arguments.edges}"] if arguments.edges else []
     on_host = arguments.memory == "host"
     peers = host_peers(ranks) if on_host else gpu_peers(ranks, threads, arguments.gpu_peers)
     chosen = [p for p in peers if re.search(arguments.only, p.name)]
@@ -86,8 +96,7 @@ def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> li
         for turn in range(arguments.rounds):
             print(f"{situation}, round {turn + 1} of {arguments.rounds}", file=sys.stderr)
             records += take_turn(ours, [], arguments.timeout)
-            sizes = sorted({r["bytes"] for r in records if r["name"] == OURS} - {0}) or [0]
-            words = [arguments.operations, ",".join(map(str, sizes)), arguments.modes, str(ENOUGH)]
+            words = [*what_was_timed(records), arguments.modes, str(ENOUGH)]
             for peer in chosen:
                 records += take_turn(peer, words, arguments.timeout)
     return list(make_cells(situation, records, by_trip=on_host))

@@ -20,6 +20,24 @@ __global__ void add_to(float* target, const float* source, size_t count) {
     for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) target[i] += source[i];
 }
 
+struct Faces {
+    Face all[8];
+    double *array, *packed;
+    // Null unless the halo is indexed.
+    const unsigned* sources;
+};
+
+// One launch does all faces. Packing also copies those that a rank sends to itself.
+template <bool PACKS> __global__ void move_faces(const __grid_constant__ Faces faces) {
+    const Face& face = faces.all[blockIdx.y];
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x, rest = i / max(face.counts[0], 1u);
+    if (i >= face.count || (face.local && !PACKS)) return;
+    unsigned offset = faces.sources ? i : i % face.counts[0] * face.strides[0] + rest % face.counts[1] * face.strides[1] + rest / face.counts[1] * face.strides[2];
+    double *ghost = faces.array + face.target + offset, *packed = faces.packed + face.at + i;
+    if (PACKS) *(face.local ? ghost : packed) = faces.array[faces.sources ? faces.sources[face.at + i] : face.source + offset];
+    else *ghost = *packed;
+}
+
 void choose_gpu(int rank, int ranks) {
     int gpus;
     MUST(cudaGetDeviceCount(&gpus));
@@ -32,7 +50,7 @@ struct GpuApp {
     unsigned* flag;
     // Arrays are cut from one allocation: freeing memory deadlocks threads that share a GPU in NCCL.
     char* pool = nullptr;
-    size_t used = 0;
+    size_t used = 0, capacity = 0;
     // MPI knows nothing of streams.
     bool blocking = false;
 
@@ -43,15 +61,27 @@ struct GpuApp {
         MUST(cudaMalloc(&flag, 256));
         MUST(cudaMemset(flag, 0, 256));
         // So does loading a kernel at its first launch.
-        fill({}), check({}), add(nullptr, nullptr, 0), synchronize();
+        fill({}), check({}), mark({}, true), add(nullptr, nullptr, 0);
+        move_faces<true><<<1, 1, 0, stream>>>({}), move_faces<false><<<1, 1, 0, stream>>>({}), synchronize();
     }
 
     static unsigned blocks(size_t count) { return std::clamp<size_t>((count + 2047) / 2048, 1, 4096); }
-    float* allocate(size_t count) { return (float*)(pool + std::exchange(used, used + (count * sizeof(float) + 4095) / 4096 * 4096)); }
+    float* allocate(size_t count) {
+        size_t start = std::exchange(used, used + (count * sizeof(float) + 4095) / 4096 * 4096);
+        MUST(used > capacity);
+        return (float*)(pool + start);
+    }
     void release() { used = 0; }
     void synchronize() { MUST(cudaStreamSynchronize(stream)); }
     void fill(Pattern p) { ::fill<<<blocks(p.count), 256, 0, stream>>>(p); }
     void check(Pattern p) { p.wrong = flag, ::check<<<blocks(p.count), 256, 0, stream>>>(p); }
+
+    void mark(Marks m, bool checks) { m.wrong = checks ? flag : nullptr, ::mark<<<blocks(8 * m.count), 256, 0, stream>>>(m); }
+
+    void upload(void* target, const void* source, size_t bytes) {
+        MUST(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream));
+        synchronize();
+    }
 
     void add(float* target, const float* source, size_t count) {
         add_to<<<blocks(count), 256, 0, stream>>>(target, source, count);
@@ -122,6 +152,13 @@ Call nccl_call(GpuApp& app, ncclComm_t all, const Shape& shape, const Operands& 
             MUST(ncclGroupEnd());
         };
     }
+    if (shape.is({"send-receive", "channel"}))
+        return [=](int root) {
+            MUST(ncclGroupStart());
+            MUST(ncclSend(in, n, real, shape.next(), all, stream));
+            MUST(ncclRecv(out, n, real, shape.previous(), all, stream));
+            MUST(ncclGroupEnd());
+        };
     if (shape.is({"all-reduce-started", "all-reduce-planned"}))
         return [=, &app](int root) { app.follow(app.side, stream), sum(in, out, n, app.side), app.follow(stream, app.side); };
     if (shape.is({"all-reduce-batch"}))
@@ -139,13 +176,34 @@ Call nccl_call(GpuApp& app, ncclComm_t all, const Shape& shape, const Operands& 
     return {};
 }
 
+// A pack kernel and an unpack kernel around what `connect` makes of the packed faces and their target.
+template <typename Connect> Call hand_packed(GpuApp& app, const Halo& halo, double* array, const unsigned* sources, Connect connect) {
+    Faces outgoing{{}, array, (double*)app.allocate(2 * halo.ghost_count), halo.indexed ? sources : nullptr};
+    std::copy(halo.faces.begin(), halo.faces.end(), outgoing.all);
+    Faces incoming = outgoing;
+    // Indexed ghosts lie end to end, and need no unpacking.
+    incoming.packed = halo.indexed ? array + halo.faces[0].target : (double*)app.allocate(2 * halo.ghost_count);
+    dim3 blocks((halo.faces[0].count + 255) / 256, halo.faces.size());
+    return [=, &app, &halo, send = connect(outgoing.packed, incoming.packed)](int) {
+        move_faces<true><<<blocks, 256, 0, app.stream>>>(outgoing);
+        send();
+        if (!halo.indexed) move_faces<false><<<blocks, 256, 0, app.stream>>>(incoming);
+    };
+}
+
 template <typename World> void run(World& world, bool nccl, ncclUniqueId id, char** arguments) {
     GpuApp app(world.rank, world.ranks);
     Harness harness(app, world, arguments);
-    size_t bytes = (std::stoul(harness.sizes.back()) + 4096) * std::max(8, 2 * world.ranks);
-    MUST(cudaMalloc(&app.pool, bytes));
+    // The least is enough for halos with the usual edges.
+    size_t bytes = std::max<size_t>(512 << 20, (std::stoul(harness.sizes.back()) + 4096) * std::max(8, 2 * world.ranks));
+    MUST(cudaMalloc(&app.pool, app.capacity = bytes));
     if (!nccl) {
         app.blocking = true;
+        harness.run_halos("own", "by hand", [&](auto& halo, double* array, unsigned* sources) {
+            return hand_packed(app, halo, array, sources, [&](double* packed, double* arrived) {
+                return [&app, requests = mpi_faces(halo, packed, arrived)] { app.synchronize(), requests.run(); };
+            });
+        });
         return harness.run("own", true, [&](auto& shape, auto& operands) -> Call {
             Call call = mpi_call(app, shape, operands);
             if (!call) return call;
@@ -155,13 +213,28 @@ template <typename World> void run(World& world, bool nccl, ncclUniqueId id, cha
     ncclComm_t all;
     MUST(ncclCommInitRank(&all, world.ranks, id, world.rank));
     auto prepare = [&](auto& shape, auto& operands) { return nccl_call(app, all, shape, operands); };
+    auto plan = [&](const Halo& halo, double* array, unsigned* sources) {
+        return hand_packed(app, halo, array, sources, [&](double* packed, double* arrived) {
+            return [=, &app, &halo] {
+                MUST(ncclGroupStart());
+                for (auto& face : halo.faces) {
+                    if (face.local) continue;
+                    MUST(ncclSend(packed + face.at, face.count, ncclDouble, face.to, all, app.stream));
+                    MUST(ncclRecv(arrived + face.at, face.count, ncclDouble, face.from, all, app.stream));
+                }
+                MUST(ncclGroupEnd());
+            };
+        });
+    };
     harness.run("own", false, prepare);
+    harness.run_halos("own", "by hand", plan);
     if (getenv("PEER_WINDOWS")) {
         ncclWindow_t window;
         MUST(ncclMemAlloc((void**)&app.pool, bytes));
         MUST(ncclCommWindowRegister(all, app.pool, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
         world.barrier();
         harness.run("buffer", false, prepare);
+        harness.run_halos("buffer", "by hand", plan);
     }
     world.barrier();
 }

@@ -1,6 +1,7 @@
 // Times a peer library the way `rankwire bench` times rankwire, and prints a JSON line for each cell.
 //
-// An App gives allocate, release, fill, check, synchronize and wrong. A World gives rank, ranks,
+// An App gives allocate, release, upload, fill, check, mark, synchronize and wrong.
+// A World gives rank, ranks,
 // barrier, max and a word that ranks 0 and 1 share.
 #pragma once
 
@@ -13,6 +14,7 @@
 #include <thread>
 #include <vector>
 
+#include "halo.h"
 #include "shape.h"
 
 constexpr double BATCH_SECONDS = 0.008;
@@ -109,6 +111,60 @@ template <typename App, typename World> struct Harness {
         return json.str();
     }
 
+    // Times `step` in each mode, between two checks. Gives the slowest time for a step.
+    template <typename F, typename Check>
+    double report(const std::string& operation, size_t bytes, const char* element, const char* interface, const char* variant, F step, Check check) {
+        double slowest = 0, seconds;
+        for (auto& mode : modes) {
+            check(1);
+            std::string timed = mode == "in-use" ? time(seconds, [&](size_t number) { step(number, true); })
+                                                 : time(seconds, [&](size_t number) { step(number, false); });
+            check(2);
+            slowest = std::max(slowest, seconds);
+            if (world.max(app.wrong()) != 0) {
+                fprintf(stderr, "%s of %zu bytes gave a wrong result\n", operation.c_str(), bytes);
+            } else if (world.rank == 0) {
+                printf("{\"operation\":\"%s\",\"bytes\":%zu,\"element\":\"%s\",\"interface\":\"%s\",\"variant\":\"%s\",\"mode\":\"%s\",\"batches\":[%s]}\n",
+                       operation.c_str(), bytes, element, interface, variant, mode.c_str(), timed.c_str());
+                fflush(stdout);
+            }
+        }
+        return slowest;
+    }
+
+    template <typename T> T* upload(const std::vector<T>& values) {
+        T* copy = (T*)app.allocate(values.size() * sizeof(T) / sizeof(float));
+        app.upload(copy, values.data(), values.size() * sizeof(T));
+        return copy;
+    }
+
+    // A halo is named with its edge, as in halo-3d:64. `plan` is given it, its array and its list of sources.
+    template <typename Plan> void run_halos(const char* interface, const char* variant, Plan plan) {
+        for (auto& named : operations) {
+            size_t colon = named.find(':');
+            if (colon == std::string::npos) continue;
+            Halo halo(named.substr(0, colon), std::stoul(named.substr(colon + 1)), world.rank, world.ranks);
+            double* array = (double*)app.allocate(2 * halo.cells);
+            auto marks = [&](auto& list) {
+                std::vector<unsigned> indices;
+                std::vector<double> labels;
+                for (auto [index, label] : list) indices.push_back(index), labels.push_back(label);
+                return Marks{array, upload(indices), upload(labels), list.size()};
+            };
+            Marks sent = marks(halo.sent), ghosts = marks(halo.ghosts);
+            if (Call call = plan(halo, array, upload(halo.sources))) {
+                auto step = [&](size_t number, bool in_use) {
+                    sent.base = ghosts.base = number % 64;
+                    if (in_use) app.mark(sent, false);
+                    call(0);
+                    if (in_use) app.mark(ghosts, true);
+                };
+                report(named.substr(0, colon), halo.ghost_count * sizeof(double), "f64", interface, variant, step, [&](size_t number) { step(number, true); });
+            }
+            app.release();
+        }
+    }
+
     // The slowest time for a step, or 0 if the peer lacks the operation.
     template <typename Prepare> double cell(const Shape& shape, const char* interface, Prepare prepare) {
         Operands operands;
@@ -116,27 +172,15 @@ template <typename App, typename World> struct Harness {
             operands.outputs.push_back(app.allocate(shape.count * shape.output_blocks()));
             operands.inputs.push_back(shape.in_place() ? operands.outputs.back() : app.allocate(shape.count * shape.input_blocks()));
         }
-        double slowest = 0, seconds;
+        double slowest = 0;
         if (Call call = prepare(shape, operands)) {
             Step<App> rippled(shape, operands, 1);
             std::vector<Step<App>> turns;
             for (Shape turn = shape; turn.root < (getenv("PEER_FIXED_ROOT") ? 1 : shape.ranks); turn.root++) turns.emplace_back(turn, operands, 0);
             size_t turn = 0;
             auto next_turn = [&]() -> auto& { return turns[turn = turn + 1 < turns.size() ? turn + 1 : 0]; };
-            for (auto& mode : modes) {
-                rippled(app, 1, call);
-                std::string timed = mode == "in-use" ? time(seconds, [&](size_t number) { next_turn()(app, number, call); })
-                                                     : time(seconds, [&](size_t) { call(next_turn().root); });
-                rippled(app, 2, call);
-                slowest = std::max(slowest, seconds);
-                if (world.max(app.wrong()) != 0) {
-                    fprintf(stderr, "%s of %zu floats gave a wrong result\n", shape.operation.c_str(), shape.count);
-                } else if (world.rank == 0) {
-                    printf("{\"operation\":\"%s\",\"bytes\":%zu,\"interface\":\"%s\",\"mode\":\"%s\",\"batches\":[%s]}\n",
-                           shape.operation.c_str(), shape.count * sizeof(float), interface, mode.c_str(), timed.c_str());
-                    fflush(stdout);
-                }
-            }
+            auto step = [&](size_t number, bool in_use) { in_use ? next_turn()(app, number, call) : call(next_turn().root); };
+            slowest = report(shape.operation, shape.count * sizeof(float), "f32", interface, "", step, [&](size_t number) { rippled(app, number, call); });
         }
         app.release();
         return slowest;
@@ -145,6 +189,7 @@ template <typename App, typename World> struct Harness {
     template <typename Prepare> void run(const char* interface, bool gives_up, Prepare prepare) {
         for (auto& operation : operations)
             for (auto& size : sizes) {
+                if (operation.find(':') != std::string::npos) break;
                 Shape shape{operation, world.rank, world.ranks, operation == "barrier" ? 0 : std::stoul(size) / sizeof(float)};
                 double seconds = cell(shape, interface, prepare);
                 if (seconds == 0 || shape.count == 0 || (gives_up && seconds > HOPELESS_SECONDS)) break;

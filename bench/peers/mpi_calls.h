@@ -34,6 +34,29 @@ struct MpiWorld {
     }
 };
 
+// Persistent requests, which are freed with the last copy of this.
+struct Requests {
+    std::shared_ptr<std::vector<MPI_Request>> all{new std::vector<MPI_Request>, [](auto* done) {
+        for (auto& request : *done) MPI_Request_free(&request);
+        delete done;
+    }};
+
+    MPI_Request* add() { return &all->emplace_back(); }
+    void start() const { if (!all->empty()) MPI_Startall(all->size(), all->data()); }
+    void wait() const { MPI_Waitall(all->size(), all->data(), MPI_STATUSES_IGNORE); }
+    void run() const { start(), wait(); }
+};
+
+// Between the packed faces of a halo, but for those that a rank sends to itself.
+inline Requests mpi_faces(const Halo& halo, double* packed, double* arrived) {
+    Requests requests;
+    for (auto& face : halo.faces)
+        if (!face.local) MPI_Recv_init(arrived + face.at, face.count, MPI_DOUBLE, face.from, face.tag, MPI_COMM_WORLD, requests.add());
+    for (auto& face : halo.faces)
+        if (!face.local) MPI_Send_init(packed + face.at, face.count, MPI_DOUBLE, face.to, face.tag, MPI_COMM_WORLD, requests.add());
+    return requests;
+}
+
 // The App also gives add and copy, which are finished when they return.
 template <typename App> Call mpi_call(App& app, const Shape& shape, const Operands& operands) {
     const MPI_Comm all = MPI_COMM_WORLD;
@@ -66,6 +89,14 @@ template <typename App> Call mpi_call(App& app, const Shape& shape, const Operan
             if (learns) MPI_Alltoall(counts.data(), 1, MPI_INT, arriving.data(), 1, MPI_INT, all);
             MPI_Alltoallv(in, counts.data(), starts.data(), real, out, arriving.data(), starts.data(), real, all);
         };
+    if (shape.is({"send-receive"}))
+        return [=](int root) { MPI_Sendrecv(in, n, real, shape.next(), 0, out, n, real, shape.previous(), 0, all, MPI_STATUS_IGNORE); };
+    if (shape.is({"channel"})) {
+        Requests requests;
+        MPI_Recv_init(out, n, real, shape.previous(), 0, all, requests.add());
+        MPI_Send_init(in, n, real, shape.next(), 0, all, requests.add());
+        return [=](int root) { requests.run(); };
+    }
     if (shape.is({"all-reduce-batch"}))
         return [=](int root) {
             for (size_t i = 0; i < operands.inputs.size(); i++) MPI_Allreduce(operands.inputs[i], operands.outputs[i], n, real, MPI_SUM, all);
@@ -90,9 +121,9 @@ template <typename App> Call mpi_call(App& app, const Shape& shape, const Operan
         };
 #if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
     if (shape.is({"all-reduce-planned"})) {
-        std::shared_ptr<MPI_Request> request(new MPI_Request, [](MPI_Request* done) { MPI_Request_free(done), delete done; });
-        MPI_Allreduce_init(in, out, n, real, MPI_SUM, all, MPI_INFO_NULL, request.get());
-        return [=](int root) { MPI_Start(request.get()), MPI_Wait(request.get(), MPI_STATUS_IGNORE); };
+        Requests requests;
+        MPI_Allreduce_init(in, out, n, real, MPI_SUM, all, MPI_INFO_NULL, requests.add());
+        return [=](int root) { requests.run(); };
     }
 #endif
 #endif

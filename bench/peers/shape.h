@@ -22,6 +22,8 @@ struct Shape {
     bool exchanges() const { return is({"all-to-all", "all-to-all-varying", "migrate"}); }
     bool several_arrays() const { return is({"all-reduce-arrays", "broadcast-arrays"}); }
 
+    int previous() const { return (rank + ranks - 1) % ranks; }
+    int next() const { return (rank + 1) % ranks; }
     bool in_place() const { return broadcasts() || several_arrays() || is({"all-reduce-in-place"}); }
     int arrays() const { return is({"barrier"}) ? 0 : is({"all-reduce-batch"}) ? 4 : several_arrays() ? 2 : 1; }
     int summed_arrays() const { return is({"all-reduce-arrays"}) ? arrays() : 1; }
@@ -39,6 +41,7 @@ struct Shape {
     // The first and one past the last of the ranks whose inputs make up a block of the output.
     std::pair<int, int> sources(int block) const {
         if (broadcasts() || scatters()) return {root, root + 1};
+        if (is({"send-receive", "channel"})) return {previous(), previous() + 1};
         if (output_blocks() > 1) return {block, block + 1};
         // A scan has no root to take turns, so it changes direction.
         if (root % 2 && is({"scan", "exclusive-scan"})) return {is({"scan"}) ? rank : rank + 1, ranks};

@@ -17,6 +17,8 @@ pub(crate) struct GpuChoice {
     world_rank: usize,
     world_size: usize,
     allowed: Vec<usize>,
+    /// Cloned by each of the rank's `Signals` that its streams use.
+    pub signalled: Arc<()>,
 }
 
 impl GpuChoice {
@@ -27,6 +29,7 @@ impl GpuChoice {
             world_rank: world.rank(),
             world_size: world.size(),
             allowed,
+            signalled: Arc::default(),
         }
     }
 
@@ -170,7 +173,7 @@ impl Member {
         match drained {
             Ok(_) if seat.board().has_fault() => {}
             Ok(messages) => {
-                seat.board().note_gpu_finished(seat.rank(), Work::Rounds, seat.round() + 1);
+                seat.board().note_gpu_finished(seat.rank(), Work::Rounds, seat.round());
                 self.mail.note_finished(messages);
             }
             Err(error) => return Err(seat.fail(error)),

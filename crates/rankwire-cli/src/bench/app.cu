@@ -58,3 +58,21 @@ template <typename T> __device__ void plain_sum(const Arrays& arrays) {
 
 extern "C" __global__ void plain_sum_f32(const Arrays arrays) { plain_sum<float>(arrays); }
 extern "C" __global__ void plain_sum_f64(const Arrays arrays) { plain_sum<double>(arrays); }
+
+// Some elements of a halo's array, each of which stands for its label plus the base.
+struct Marks {
+    double* array;
+    const unsigned* indices;
+    const double* labels;
+    unsigned long long count;
+    unsigned* wrong;
+    double base;
+};
+
+// With no flag to set, writes them. With one, checks them.
+extern "C" __global__ void mark(const Marks m) {
+    for (unsigned long long i = blockIdx.x * blockDim.x + threadIdx.x; i < m.count; i += gridDim.x * blockDim.x) {
+        if (!m.wrong) m.array[m.indices[i]] = m.labels[i] + m.base;
+        else if (m.array[m.indices[i]] != m.labels[i] + m.base) *m.wrong = 1;
+    }
+}

@@ -27,12 +27,25 @@ pub struct Arrays {
     pub count: usize,
 }
 
+/// Some elements of a halo's array, each of which stands for its label plus the base. This matches
+/// app.cu.
+#[derive(Clone, Copy, NoUninit)]
+#[repr(C)]
+pub struct Marks {
+    pub array: usize,
+    pub indices: usize,
+    pub labels: usize,
+    pub count: usize,
+    pub wrong: usize,
+    pub base: f64,
+}
+
 pub struct App {
     pub memory: Memory,
     pub stream: Stream,
     pub module: Option<Module>,
-    /// `fill`, `check` and `copy`.
-    kernels: Option<[Kernel; 3]>,
+    /// `fill`, `check`, `mark` and `copy`.
+    kernels: Option<[Kernel; 4]>,
     wrong_on_gpu: Buffer<u32>,
     wrong_on_host: bool,
 }
@@ -47,6 +60,7 @@ impl App {
             Ok::<_, rankwire::Error>([
                 module.kernel("fill")?,
                 module.kernel("check")?,
+                module.kernel("mark")?,
                 module.kernel("copy")?,
             ])
         });
@@ -106,7 +120,7 @@ impl App {
         // SAFETY: the caller vouches for the elements.
         unsafe {
             match self.kernels {
-                Some([_, check, _]) => self.launch(
+                Some([_, check, ..]) => self.launch(
                     check,
                     pattern.count,
                     &Pattern { wrong: self.wrong_on_gpu.as_ptr() as usize, ..pattern },
@@ -117,6 +131,32 @@ impl App {
                         pattern,
                     )
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the marks, or `checks` them.
+    ///
+    /// # Safety
+    /// As for `fill`, for the lists and for the elements that they name.
+    pub unsafe fn mark(&mut self, marks: Marks, checks: bool) -> Result<()> {
+        let wrong = if checks { self.wrong_on_gpu.as_ptr() as usize } else { 0 };
+        // SAFETY: the caller vouches for the lists and the elements.
+        unsafe {
+            if let Some([_, _, mark, _]) = self.kernels {
+                return self.launch(mark, 8 * marks.count, &Marks { wrong, ..marks });
+            }
+            let indices = std::slice::from_raw_parts(marks.indices as *const u32, marks.count);
+            let labels = std::slice::from_raw_parts(marks.labels as *const f64, marks.count);
+            let marked = indices.iter().zip(labels).map(|(&index, label)| {
+                ((marks.array as *mut f64).add(index as usize), label + marks.base)
+            });
+            if checks {
+                self.wrong_on_host |=
+                    marked.fold(false, |wrong, (element, value)| wrong | (*element != value));
+            } else {
+                marked.for_each(|(element, value)| *element = value);
             }
         }
         Ok(())

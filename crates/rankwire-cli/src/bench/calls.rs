@@ -137,7 +137,7 @@ fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) ->
     fn sum<A: Array>((input, output): &mut (A, A)) -> Collective<'_> {
         Collective::all_reduce_into(input, output, Sum)
     }
-    let counts = vec![shape.count; shape.ranks];
+    let (counts, next) = (vec![shape.count; shape.ranks], (shape.rank + 1) % shape.ranks);
     macro_rules! call {
         ($method:ident($($argument:expr),+ $(; $root:ident)?)) => {
             Box::new(move |world, _root, stream| {
@@ -174,6 +174,19 @@ fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) ->
         Migrate => Box::new(move |world, _, stream| {
             output.migrate_from(&input, world, &counts, stream).map(drop)
         }),
+        SendReceive => call!(send_receive((&input, next), (&mut output, shape.previous()), 0)),
+        Channel => {
+            let (mut sender, mut receiver) = (
+                world.sender(next, 0, &input, ..)?,
+                world.receiver(shape.previous(), 0, &output, ..)?,
+            );
+            Box::new(move |_, _, stream| {
+                receiver.start(&mut output, stream)?;
+                sender.start(&input, stream)?;
+                receiver.wait(&mut output, stream)?;
+                sender.wait()
+            })
+        }
         AllReduceStarted => {
             let mut data = Some((input, output));
             Box::new(move |world, _, stream| {

@@ -13,6 +13,8 @@ use super::{Interface, Mode};
 pub struct Cell {
     pub operation: Operation,
     pub bytes: usize,
+    /// Of a halo's block.
+    pub edge: Option<usize>,
     pub ranks: usize,
     pub interface: Interface,
     pub mode: Mode,
@@ -27,6 +29,24 @@ pub struct Cell {
 }
 
 impl Cell {
+    /// The longer of a signal and a plain copy of `bytes`.
+    pub fn with_limit(
+        mut self,
+        world: &mut Group,
+        app: &mut App,
+        clock: &mut Clock,
+        bytes: usize,
+    ) -> Result<Self> {
+        let ends = [world.alloc::<u8>(app.memory, bytes)?, world.alloc(app.memory, bytes)?];
+        // SAFETY: the buffers are this long, and the clock synchronises the stream before it returns.
+        let copy_us = clock.median_us(world, app, |_, app, _| unsafe {
+            app.copy(ends[0].as_ptr() as usize, ends[1].as_ptr() as usize, bytes)
+        })?;
+        let trip_us = median(self.batches.iter().map(|batch| batch.trip_ns[0])) / 1e3;
+        self.limit_us = copy_us.max(trip_us);
+        Ok(self)
+    }
+
     pub fn new(
         shape: Shape,
         bytes: usize,
@@ -40,6 +60,7 @@ impl Cell {
         Self {
             operation,
             bytes,
+            edge: None,
             ranks,
             interface,
             mode,
@@ -165,13 +186,5 @@ pub fn measure(
         app.pardon()?;
     }
     drop((call, backing));
-    let bytes = shape.incoming_bytes();
-    let ends = [world.alloc::<u8>(app.memory, bytes)?, world.alloc(app.memory, bytes)?];
-    // SAFETY: the buffers are this long, and the clock synchronises the stream before it returns.
-    let copy_us = clock.median_us(world, app, |_, app, _| unsafe {
-        app.copy(ends[0].as_ptr() as usize, ends[1].as_ptr() as usize, bytes)
-    })?;
-    let trip_us = median(cell.batches.iter().map(|batch| batch.trip_ns[0])) / 1e3;
-    cell.limit_us = copy_us.max(trip_us);
-    Ok(cell)
+    cell.with_limit(world, app, clock, shape.incoming_bytes())
 }

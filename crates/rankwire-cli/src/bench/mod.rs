@@ -5,6 +5,7 @@ mod calls;
 mod cell;
 mod clock;
 mod exact;
+mod halo;
 mod operation;
 
 use std::io::Write;
@@ -22,7 +23,7 @@ use crate::run;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// What to time: f32 sums and copies
+    /// What to time: f32 sums and copies, messages round a ring, and halos of f64
     #[arg(required = true, value_delimiter = ',', ignore_case = true)]
     operations: Vec<Operation>,
     /// How many ranks in all [default: 2, or as many as the launcher started]
@@ -37,6 +38,10 @@ pub struct Options {
     /// Bytes that one rank has for one other, such as 8,64K,1MiB. K, M and G count in 1024s
     #[arg(long, value_delimiter = ',', value_parser = size, default_value = "8,1K,64K,1M,64M")]
     sizes: Vec<usize>,
+    /// For halos, in place of sizes: cells along each edge of a rank's block [default: 32 to 256, or
+    /// in 4-D 8 to 32]
+    #[arg(long, value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<std::num::NonZeroU16>())]
+    edges: Vec<std::num::NonZeroU16>,
     /// Which kinds of array to pass
     #[arg(long, value_delimiter = ',', default_value = "own,buffer", ignore_case = true)]
     interface: Vec<Interface>,
@@ -177,16 +182,19 @@ fn on_rank(options: &Options, world: &mut Group) -> Result<()> {
     ])?;
     let mut cells = Vec::new();
     for &operation in &options.operations {
-        for &bytes in if operation == Operation::Barrier { &[0][..] } else { &options.sizes } {
-            let shape = Shape {
-                operation,
-                rank: world.rank(),
-                ranks: world.size(),
-                root: 0,
-                count: bytes / size_of::<f32>(),
-            };
+        let counts: Vec<_> = match operation.usual_edges() {
+            Some(usual) if options.edges.is_empty() => usual.to_vec(),
+            Some(_) => options.edges.iter().map(|edge| edge.get().into()).collect(),
+            None if operation == Operation::Barrier => vec![0],
+            None => options.sizes.iter().map(|bytes| bytes / size_of::<f32>()).collect(),
+        };
+        for count in counts {
+            let shape =
+                Shape { operation, rank: world.rank(), ranks: world.size(), root: 0, count };
             let measured = measure(options, world, &mut app, &mut clock, shape);
-            for cell in measured.with_context(|| format!("{} of {bytes} bytes", name(operation)))? {
+            for cell in
+                measured.with_context(|| format!("{} with a count of {count}", name(operation)))?
+            {
                 let [us, rate, app, limit] = [cell.us, cell.gb_per_s, cell.app_us, cell.limit_us]
                     .map(|value| format!("{value:.3}"));
                 row([
@@ -243,6 +251,9 @@ fn measure(
     let choices =
         interfaces.iter().flat_map(|&interface| modes.iter().map(move |&mode| (interface, mode)));
     choices
-        .map(|choice| cell::measure(world, app, clock, shape, choice, options.fixed_root))
+        .map(|choice| match shape.operation.usual_edges() {
+            Some(_) => halo::measure(world, app, clock, shape, choice),
+            None => cell::measure(world, app, clock, shape, choice, options.fixed_root),
+        })
         .collect()
 }

@@ -32,9 +32,29 @@ pub enum Operation {
     BroadcastValue,
     ExactSum,
     ExactDot,
+    SendReceive,
+    Channel,
+    #[value(name = "halo-3d")]
+    #[serde(rename = "halo-3d")]
+    Halo3d,
+    #[value(name = "halo-4d")]
+    #[serde(rename = "halo-4d")]
+    Halo4d,
+    HaloIndexed,
 }
 
 use Operation::*;
+
+impl Operation {
+    /// The edges that are timed unless others are given. None if it is no halo.
+    pub fn usual_edges(self) -> Option<&'static [usize]> {
+        match self {
+            Halo3d | HaloIndexed => Some(&[32, 64, 128, 256]),
+            Halo4d => Some(&[8, 16, 24, 32]),
+            _ => None,
+        }
+    }
+}
 
 /// One rank's part in an operation.
 #[derive(Clone, Copy)]
@@ -67,6 +87,11 @@ impl Shape {
             self.operation,
             Broadcast | BroadcastArrays | BroadcastValue | Scatter | ScatterVarying
         )
+    }
+
+    /// In the ring that messages go round.
+    pub fn previous(self) -> usize {
+        (self.rank + self.ranks - 1) % self.ranks
     }
 
     /// A scan has no root to take turns, so it changes direction.
@@ -120,6 +145,7 @@ impl Shape {
         match self.operation {
             _ if self.is_from_root() => self.root..self.root + 1,
             _ if self.output_blocks() > 1 => block..block + 1,
+            SendReceive | Channel => self.previous()..self.previous() + 1,
             Scan if self.runs_downwards() => self.rank..self.ranks,
             ExclusiveScan if self.runs_downwards() => self.rank + 1..self.ranks,
             Scan => 0..self.rank + 1,

@@ -7,7 +7,10 @@ fn every_operation_checks_out_as_threads_and_as_processes() {
     let operations: Vec<_> = listed[..listed.find(']').unwrap()].split(", ").collect();
     assert!(operations.contains(&"all-reduce"));
     for ranks in ["--ranks 3 --threads", "--ranks 2"] {
-        let words = format!("bench {} {ranks} --sizes 12 --batches 1 --json", operations.join(","));
+        let words = format!(
+            "bench {} {ranks} --sizes 12 --edges 3 --batches 1 --json",
+            operations.join(",")
+        );
         let cells = cells(rankwire(&words).output().unwrap());
         for &operation in &operations {
             let cell = cells.iter().find(|cell| cell["operation"] == operation).unwrap();

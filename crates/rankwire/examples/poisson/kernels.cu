@@ -1,6 +1,6 @@
-// The GPU forms of the steps in slab.rs.
+// The GPU forms of the steps in block.rs.
 
-typedef unsigned long long Index;
+#include "../common/items.cuh"
 
 struct Step {
     const double* x;
@@ -8,31 +8,25 @@ struct Step {
     Index len;
     double a, b;
     double* sum;
-    const double* const* peers;
-    Index size, rank, ranks, below;
+    Index shape[3];
 };
 
-#define FOR_EACH_POINT(i) for (Index i = blockIdx.x * blockDim.x + threadIdx.x; i < s.len; i += gridDim.x * blockDim.x)
-
 extern "C" __global__ void apply(const Step s) {
-    Index plane = s.size * s.size;
-    FOR_EACH_POINT(i) {
-        Index column = i % s.size, row = i / s.size % s.size;
-        double west = column > 0 ? s.x[i - 1] : 0, east = column + 1 < s.size ? s.x[i + 1] : 0;
-        double south = row > 0 ? s.x[i - s.size] : 0, north = row + 1 < s.size ? s.x[i + s.size] : 0;
-        double down = i >= plane ? s.x[i - plane] : s.rank > 0 ? s.peers[s.rank - 1][s.below + i] : 0;
-        double up = i + plane < s.len ? s.x[i + plane] : s.rank + 1 < s.ranks ? s.peers[s.rank + 1][i + plane - s.len] : 0;
-        s.y[i] = 6 * s.x[i] - west - east - south - north - down - up;
+    unsigned row = s.shape[2], plane = s.shape[1] * row;
+    FOR_EACH(i, s.len) {
+        unsigned layer = i / plane, within = i % plane;
+        if (layer - 1 < s.shape[0] - 2 && within / row - 1 < s.shape[1] - 2 && within % row - 1 < row - 2)
+            s.y[i] = 6 * s.x[i] - s.x[i - 1] - s.x[i + 1] - s.x[i - row] - s.x[i + row] - s.x[i - plane] - s.x[i + plane];
     }
 }
 
 extern "C" __global__ void combine(const Step s) {
-    FOR_EACH_POINT(i) s.y[i] = s.a * s.x[i] + s.b * s.y[i];
+    FOR_EACH(i, s.len) s.y[i] = s.a * s.x[i] + s.b * s.y[i];
 }
 
 extern "C" __global__ void dot(const Step s) {
     double sum = 0;
-    FOR_EACH_POINT(i) sum += s.x[i] * s.y[i];
+    FOR_EACH(i, s.len) sum += s.x[i] * s.y[i];
     for (int lanes = 16; lanes > 0; lanes /= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
     if (threadIdx.x % 32 == 0) atomicAdd(s.sum, sum);
 }

@@ -1,19 +1,21 @@
 //! Solves -Δu = f on the unit cube, with u = 0 on its faces, by conjugate gradients.
 //!
-//! Each rank owns a slab of planes, and reads the two planes next to it straight from its
-//! neighbours' memory. The ranks are threads, or the processes of any launcher:
+//! Each rank owns a block, and gets the faces of its neighbours' through a halo. The ranks are
+//! threads, or the processes of any launcher:
 //!
 //!     cargo run --release --example poisson -- --ranks 4 --size 128
 //!     rankwire run -n 4 -- target/release/examples/poisson
 
-mod slab;
+mod block;
+#[path = "../common/mod.rs"]
+mod common;
 
 use anyhow::ensure;
+use block::Block;
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 use rankwire::Reduction::Max;
-use rankwire::{Gpu, Group, Memory, Result, Stream};
-use slab::Slab;
+use rankwire::{Group, Memory, Result, Stream};
 
 /// The residual is brought down by this many powers of ten.
 const DIGITS: f64 = 10.0;
@@ -21,15 +23,11 @@ const DIGITS: f64 = 10.0;
 /// Solves a 3-D Poisson problem by conjugate gradients
 #[derive(Parser)]
 struct Options {
-    /// How many ranks in all [default: 2, or one for each process of the launcher]
-    #[arg(long)]
-    ranks: Option<usize>,
+    #[command(flatten)]
+    ranks: common::Ranks,
     /// Grid points along each edge
     #[arg(long, default_value_t = 96, value_parser = clap::value_parser!(u16).range(1..))]
     size: u16,
-    /// Use host memory even if there is a GPU
-    #[arg(long)]
-    host: bool,
     /// Use exact dot products and print each residual, which is then the same for any number of ranks
     #[arg(long)]
     exact: bool,
@@ -37,20 +35,12 @@ struct Options {
 
 fn main() -> anyhow::Result<()> {
     let options = Options::parse();
-    let (processes, size) = (rankwire::processes()?, usize::from(options.size));
-    let ranks = options.ranks.unwrap_or(processes.max(2));
-    ensure!(
-        ranks.is_multiple_of(processes),
-        "{ranks} ranks cannot be split evenly over {processes} processes"
-    );
-    ensure!(ranks <= size, "{ranks} ranks need a --size of at least {ranks}");
-    let memory = if options.host || Gpu::all().is_err() { Memory::Host } else { Memory::Gpu };
-    let errors =
-        rankwire::threads(ranks / processes, |world| solve(world, memory, size, options.exact))?;
+    let size = usize::from(options.size);
+    let error = options.ranks.run(|world, memory| solve(world, memory, size, options.exact))?;
 
     // The stencil's truncation error is under 2.1 h², and the maximum principle divides it by 8.
     let bound = 0.27 / ((size + 1) as f64).powi(2);
-    ensure!(errors[0] <= bound, "the error, {:e}, is over the bound of {bound:e}", errors[0]);
+    ensure!(error <= bound, "the error, {error:e}, is over the bound of {bound:e}");
     Ok(())
 }
 
@@ -61,33 +51,35 @@ fn profile(t: f64) -> (f64, f64) {
 
 /// Returns the largest error.
 fn solve(world: &mut Group, memory: Memory, size: usize, exact: bool) -> Result<f64> {
-    let mut slab = Slab::new(world, memory, size, exact)?;
+    let mut block = Block::new(world, memory, size, exact)?;
     let (h, speaks) = (1.0 / (size + 1) as f64, world.rank() == 0);
     let axis: Vec<_> = (1..=size).map(|index| profile(index as f64 * h)).collect();
-    let (solution, source): (Vec<f64>, Vec<f64>) = (slab.points())
+    let (solution, source): (Vec<f64>, Vec<f64>) = (block.points())
         .map(|point| {
+            let Some(point) = point else { return (0.0, 0.0) };
             let [x, y, z] = point.map(|index| axis[index]);
             (x.0 * y.0 * z.0, -h * h * (x.1 * y.0 * z.0 + x.0 * y.1 * z.0 + x.0 * y.0 * z.1))
         })
         .unzip();
     let zeros = vec![0.0; source.len()];
-    let (mut u, mut image) = (slab.field(world, &zeros)?, slab.field(world, &zeros)?);
-    let (mut residual, mut direction) = (slab.field(world, &source)?, slab.field(world, &source)?);
+    let (mut u, mut image) = (block.field(world, &zeros)?, block.field(world, &zeros)?);
+    let (mut residual, mut direction) =
+        (block.field(world, &source)?, block.field(world, &source)?);
 
     let progress = if speaks && !exact { ProgressBar::new(1000) } else { ProgressBar::hidden() };
     progress
         .set_style(ProgressStyle::with_template("{bar:40} {msg}").expect("the template is valid"));
     let started = std::time::Instant::now();
-    let initial = slab.dot(world, &residual, &residual)?;
+    let initial = block.dot(world, &residual, &residual)?;
     let (mut squared, mut iterations) = (initial, 0);
     while squared > initial * 0.01f64.powf(DIGITS) && iterations < 20 * size {
-        slab.apply(world, &direction, &mut image)?;
-        // This sum also tells each rank that its neighbours have finished reading `direction`.
-        let step = squared / slab.dot(world, &direction, &image)?;
-        slab.combine(step, &direction, 1.0, &mut u)?;
-        slab.combine(-step, &image, 1.0, &mut residual)?;
-        let previous = std::mem::replace(&mut squared, slab.dot(world, &residual, &residual)?);
-        slab.combine(1.0, &residual, squared / previous, &mut direction)?;
+        block.apply(world, &mut direction, &mut image)?;
+
+        let step = squared / block.dot(world, &direction, &image)?;
+        block.combine(step, &direction, 1.0, &mut u)?;
+        block.combine(-step, &image, 1.0, &mut residual)?;
+        let previous = std::mem::replace(&mut squared, block.dot(world, &residual, &residual)?);
+        block.combine(1.0, &residual, squared / previous, &mut direction)?;
 
         iterations += 1;
         let relative = (squared / initial).sqrt();
@@ -98,23 +90,17 @@ fn solve(world: &mut Group, memory: Memory, size: usize, exact: bool) -> Result<
         }
     }
     progress.finish_and_clear();
-    world.synchronize(&slab.stream)?;
+    world.synchronize(&block.stream)?;
     let seconds = started.elapsed().as_secs_f64();
 
     // Unlike `f64::max`, this keeps a NaN.
-    let errors =
-        u.read(&slab.stream)?.into_iter().zip(solution).map(|(found, known)| (found - known).abs());
+    let pairs = u.read(&block.stream)?.into_iter().zip(solution).zip(block.points());
+    let errors = pairs.filter_map(|((found, known), point)| point.map(|_| (found - known).abs()));
     let mut error = [errors.max_by(f64::total_cmp).unwrap_or(0.0)];
     world.all_reduce(&mut error, Max, Stream::NONE)?;
-    let path = if memory == Memory::Gpu {
-        world.gpu_path()?.map(|path| format!(" ({path} path)"))
-    } else {
-        None
-    };
+    let (place, each) = (common::place(world, memory)?, seconds * 1e6 / iterations.max(1) as f64);
     if speaks {
-        let place =
-            format!("{} ranks in {memory} memory{}", world.size(), path.unwrap_or_default());
-        eprintln!("{size}³ points on {place}: {iterations} iterations in {seconds:.3} s");
+        eprintln!("{size}³ points on {place}: {iterations} iterations of {each:.1} µs");
         eprintln!("largest error against the analytic solution: {:.3e}", error[0]);
     }
     Ok(error[0])

@@ -173,6 +173,11 @@ impl Queue {
         self.end.lock().unwrap().is_some()
     }
 
+    /// Tells it from the other live streams of its process and GPU.
+    pub fn identity(&self) -> usize {
+        (self.raw as usize).max(LEGACY_STREAM)
+    }
+
     pub fn is_same_stream(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)
             || self.raw == other.raw

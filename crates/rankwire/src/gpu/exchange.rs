@@ -175,7 +175,15 @@ impl Engine {
         let address =
             halo.list.as_ref().expect("it has been provided").address(seat.rank(), 0) as u64;
         // Peers' kernels may read it, and the stream follows all earlier exchanges only outside a graph.
-        let drained = if recording { Ok(()) } else { queue.synchronize() };
+        let drained = if recording {
+            Ok(())
+        } else {
+            seat.waiter().until(
+                false,
+                || queue.is_idle(),
+                || "for its GPU, to replace the indices of a halo".into(),
+            )
+        };
         // SAFETY: the list fits, and nothing is using this rank's part of the memory.
         seat.agree(
             drained.and_then(|()| unsafe {

@@ -20,9 +20,9 @@ pub(crate) use exchange::GpuHalo;
 pub(crate) use fan::{Fan, Role};
 use leader::{Lead, Leader};
 pub(crate) use program::Writer;
+use smallvec::SmallVec;
 use stage::Stage;
 
-use crate::Result;
 use crate::cuda::{Event, Executable, Gpu, Queue};
 use crate::data::Region;
 use crate::membership::topology::{GpuPath, Topology};
@@ -30,6 +30,7 @@ use crate::memory::Tracker;
 use crate::memory::gpu::GpuMemory;
 use crate::sync::{Fault, Seat, Work};
 use crate::task::Operands;
+use crate::{Error, Result};
 
 /// One rank's GPU side of a group. Give it up with [`retire`](Self::retire).
 pub(crate) struct Engine {
@@ -175,8 +176,13 @@ impl Engine {
         let ordered = used.iter().try_for_each(|(tracker, written)| {
             tracker.write_on(queue, written.then(|| ticket.clone()))
         });
+        let stream = ordered.and_then(|()| self.tracker.use_on(queue)).map(|()| queue.identity());
+        let streams: SmallVec<[_; 8]> = seat.gather(stream)?.zip(&self.topology.party_of).collect();
+        if (0..streams.len()).any(|rank| streams[..rank].contains(&streams[rank])) {
+            let problem = "is shared by threads, whose graphs must run at once: give each its own";
+            return Err(Error::invalid("stream", problem));
+        }
         ticket.note_queued();
-        seat.agree(ordered.and_then(|()| self.tracker.use_on(queue)))?;
         // SAFETY: the trackers know of the queue, and the caller vouches for the rest.
         unsafe { graph.launch(queue) }.map_err(|error| seat.fail(error))?;
         // As in `lead`.
@@ -190,7 +196,7 @@ impl Engine {
         std::mem::take(&mut self.tracker).finally(move |outcome| {
             match outcome {
                 Ok(()) if board.has_fault() || replayed => {}
-                Ok(()) => board.note_gpu_finished(rank, Work::Rounds, round + 1),
+                Ok(()) => board.note_gpu_finished(rank, Work::Rounds, round),
                 Err(error) => board.raise(Fault::Failed, rank, &error.to_string()),
             }
             drop((self, process));

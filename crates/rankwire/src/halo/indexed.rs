@@ -57,6 +57,8 @@ impl Group {
 impl Halo {
     /// Plans it again, as [`Group::indexed_halo`] does, but keeps the memory that it has. If that
     /// fails, it stays as it was. Graphs that have captured it go on with the old plan.
+    ///
+    /// The first exchange on a GPU after a halo has been planned or rebuilt waits for its stream.
     pub fn rebuild(&mut self, group: &mut Group, owned: &[u64], needed: &[u64]) -> Result<()> {
         let ids = match () {
             () if group.token != self.group => Err(foreign_group()),

@@ -16,6 +16,11 @@ pub(super) const INLINE_BYTES: usize = 72;
 pub(super) const FULL: u32 = 1;
 pub(super) const EMPTY: u32 = 2;
 
+/// The progress of a message that its host has finished with.
+pub(super) const PACKED: u32 = u32::MAX;
+/// Added to the claim of a captured message by the capture of its receive, and 1 by each graph's end.
+pub(super) const MATCHED: u8 = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u8)]
 pub(super) enum Kind {
@@ -51,9 +56,9 @@ pub(super) struct Header {
 pub(super) struct Envelope {
     /// Streams write only the low half, so what a sentry writes to the high half ends every wait.
     pub flag: [AtomicU32; 2],
-    /// 0 until it is posted, then 1 more than the chunks that a host has packed.
+    /// 0 until it is posted, then 1 more than the chunks that a host has packed, then `PACKED`.
     pub progress: AtomicU32,
-    /// Who has an offer, or how many of the two graphs that use a captured message have gone.
+    /// Who has an offer, or what has become of a captured message.
     pub claim: AtomicU8,
     pub header: UnsafeCell<Header>,
     pub note: UnsafeCell<[u64; INLINE_BYTES / 8]>,

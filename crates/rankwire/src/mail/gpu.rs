@@ -320,6 +320,7 @@ impl Mail {
         if self.busy_gpu().is_none() {
             return Ok(0);
         }
+        self.read_all();
         self.streams.lock().unwrap().keepers.gather(queue)?;
         self.use_on(queue).map(|ticket| ticket.number)
     }

@@ -89,6 +89,12 @@ impl Mail {
         Ok(Some(inbox))
     }
 
+    /// Reads every chain, so that this rank lets go of memory that its peers have taken back.
+    pub fn read_all(&self) {
+        let mut state = self.lock();
+        (0..self.board.size()).for_each(|from| drop(self.drain(&mut state, from)));
+    }
+
     /// Takes a place in line, which must be given up by receiving or by [`withdraw`](Self::withdraw).
     pub fn claim(&self, from: usize, tag: Tag) -> Claim {
         let mut state = self.lock();

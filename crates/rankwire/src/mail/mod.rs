@@ -254,7 +254,6 @@ impl Drop for Mail {
             return std::mem::forget(Arc::clone(&self.state));
         }
         // Descriptors that have been sent here would otherwise stay with the process.
-        let mut state = self.lock();
-        (0..self.board.size()).for_each(|from| drop(self.drain(&mut state, from)));
+        self.read_all();
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bytemuck::Pod;
 
-use super::envelope::{EMPTY, Envelope, FULL, Header, INLINE_BYTES, Kind, Letter};
+use super::envelope::{EMPTY, Envelope, FULL, Header, INLINE_BYTES, Kind, Letter, MATCHED};
 use super::straight::DECLINED;
 use super::{Mail, State, Tag};
 use crate::Result;
@@ -41,7 +41,7 @@ impl Sent {
     fn is_over(&self) -> bool {
         let claim = self.letter.claim.load(Acquire);
         match self.kind {
-            _ if self.captured => claim == 2,
+            _ if self.captured => claim == MATCHED + 2,
             Kind::Offer if claim == DECLINED => self.letter.is(FULL),
             _ => self.letter.is(EMPTY),
         }
@@ -69,10 +69,10 @@ impl Draft {
     }
 
     #[inline]
-    pub fn post(self, mail: &Mail, chunks: u32) {
+    pub fn post(self, mail: &Mail, progress: u32) {
         // SAFETY: by rule 1 nobody reads it yet.
         unsafe { self.letter.header.get().write(self.header) };
-        self.letter.progress.store(1 + chunks, Release);
+        self.letter.progress.store(progress, Release);
         mail.board.wake_sleepers();
     }
 }

@@ -2,9 +2,9 @@
 
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::envelope::{EMPTY, Envelope, FULL, Kind, Letter};
+use super::envelope::{EMPTY, Envelope, FULL, Kind, Letter, MATCHED, PACKED};
 use super::gpu::Means;
 use super::{Claim, Mail, Parcel};
 use crate::call::Operation;
@@ -91,7 +91,14 @@ impl Mail {
             unsafe { layout::run(&transfer, elements) };
         }
         letter.set(EMPTY);
-        Ok(())
+        // A fault may have cut short what the sender's stream did before.
+        self.check()
+    }
+
+    /// Gives a message's block back unread, once it has been packed.
+    pub(super) fn discard(&self, claim: Claim, letter: Letter) -> Result<()> {
+        let packed = || Ok(letter.is(FULL) && letter.progress.load(Acquire) == PACKED);
+        self.wait(false, packed, || self.awaited(claim)).map(|()| letter.set(EMPTY))
     }
 
     /// Copies a full block of the sender's GPU to host memory.
@@ -101,7 +108,7 @@ impl Mail {
         // SAFETY: the block is mapped, and the callers pass room for the message.
         unsafe { gpu.read_now(target as *mut u8, block, parcel.bytes())? };
         letter.set(EMPTY);
-        // The sender's stream may have been released by a fault.
+
         self.check()
     }
 
@@ -112,7 +119,7 @@ impl Mail {
         parcel: &Parcel,
         queue: &Arc<Queue>,
     ) -> Result<()> {
-        self.wait_until_packed(claim, letter, parcel.chunks().count() as u32)?;
+        self.wait_until_packed(claim, letter, PACKED - 1)?;
         let (_entered, header) = (queue.gpu.enter()?, letter.header());
         parcel.region.use_on(queue, Some(self.use_on(queue)?))?;
         let state = &mut *self.lock();
@@ -134,6 +141,9 @@ impl Mail {
         let unpacking = block.map(|(block, means)| (parcel.transfer(block as usize, false), means));
         // SAFETY: the GPU has been entered, and the queue announced to the parcel's tracker.
         unsafe { state.queue(queue, Some((letter, FULL)), unpacking, &[(letter, EMPTY)])? };
+        if header.call.is_captured() {
+            letter.claim.fetch_add(MATCHED, Release);
+        }
         self.share_with_graph(letter, queue, header.call.is_captured())
     }
 }

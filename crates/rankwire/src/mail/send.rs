@@ -2,16 +2,16 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::envelope::{EMPTY, FULL, INLINE_BYTES, Kind, Letter};
+use super::envelope::{EMPTY, FULL, INLINE_BYTES, Kind, Letter, MATCHED, PACKED};
 use super::gpu::Means;
 use super::outbox::Address;
 use super::{Aim, Mail, Parcel, State, Tag};
 use crate::call::Operation;
 use crate::cuda::Queue;
 use crate::host::layout;
-use crate::memory::Held;
+use crate::memory::{Held, Recording};
 use crate::plan::layout::{Action, Side, Transfer};
 use crate::{Result, Stream};
 
@@ -35,7 +35,7 @@ impl Parcel<'_> {
 
     /// The elements of each chunk.
     #[inline]
-    pub(super) fn chunks(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
+    pub(super) fn chunks(&self) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> {
         let (count, size) = (if self.bytes() == 0 { 0 } else { self.count }, self.element.size);
         let each =
             if self.bytes() <= CHUNK_BYTES { count.max(1) } else { CHUNK_BYTES.div_ceil(size) };
@@ -114,10 +114,12 @@ impl Mail {
         let pack = |elements| unsafe { layout::run(&transfer, elements) };
         chunks.next().map(pack);
         letter.set(FULL);
-        draft.post(self, 1);
-        for (packed, elements) in (2..).zip(chunks) {
+        let progress = |packed: u32, left| if left == 0 { PACKED } else { 1 + packed };
+        draft.post(self, progress(1, chunks.len()));
+        for packed in 2.. {
+            let Some(elements) = chunks.next() else { break };
             pack(elements);
-            letter.progress.store(1 + packed, Release);
+            letter.progress.store(progress(packed, chunks.len()), Release);
         }
         Ok(())
     }
@@ -167,8 +169,15 @@ impl Mail {
         queued
             .and_then(|()| self.share_with_graph(letter, queue, captured))
             .map_err(|error| self.fail(error))?;
+        if captured {
+            let (receiver, tag) = (self.board.members[to], address.tag);
+            let problem = move || {
+                format!("sends a message with {tag} that rank {receiver} does not receive in it")
+            };
+            Recording::check_at_end(move || (letter.claim.load(Acquire) < MATCHED).then(problem));
+        }
         // The stream packs all of it before it sets the flag.
-        draft.with_note(offset).post(self, u32::MAX - 1);
+        draft.with_note(offset).post(self, PACKED);
         Ok(())
     }
 

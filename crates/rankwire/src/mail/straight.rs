@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::envelope::{EMPTY, FULL, Kind, Letter};
+use super::envelope::{EMPTY, FULL, Kind, Letter, PACKED};
 use super::gpu::Means;
 use super::outbox::Address;
 use super::{Claim, Mail, Parcel, Tag};
@@ -116,6 +116,13 @@ pub(crate) struct Target {
     offer: Option<Letter>,
 }
 
+impl Target {
+    /// Its message has been received.
+    pub fn forget_offer(&mut self) {
+        self.offer = None;
+    }
+}
+
 impl Mail {
     fn tell<T: Pod>(
         &self,
@@ -130,7 +137,7 @@ impl Mail {
         state.tidy(to, 0);
         self.draft(&mut state, &address, kind, (0, 0), descriptor.map(AsFd::as_fd))?
             .with_note(note)
-            .post(self, 0);
+            .post(self, PACKED);
         Ok(())
     }
 
@@ -175,6 +182,8 @@ impl Mail {
         }
         let queue =
             self.admit(from, parcel, stream)?.filter(|queue| !queue.1 && parcel.bytes() > 0);
+        // An offer could be in line behind a wait for a signal that follows the send.
+        let target = target.filter(|_| Arc::strong_count(&self.gpu.signalled) == 1);
         if let Some(((queue, _), (target, number))) = queue.zip(target) {
             let _entered = queue.gpu.enter()?;
             parcel.region.use_on(&queue, Some(self.use_on(&queue)?))?;
@@ -201,13 +210,13 @@ impl Mail {
             unsafe { state.queue(&queue, None, None, &[(draft.letter, FULL)]) }
                 .map_err(|error| self.fail(error))?;
             target.offer = Some(draft.letter);
-            draft.with_note(offer).post(self, 0);
+            draft.with_note(offer).post(self, PACKED);
         }
         Ok(self.claim(from, tag))
     }
 
-    /// Gives up a receive that has been started. If its sender is writing the target, `queue` waits
-    /// for that, the message counts as received, and this says so.
+    /// Gives up a receive that has been started. If its message has been sent, that is discarded,
+    /// and this says so. `queue` then waits for a sender that is writing the target.
     pub fn cancel_receive(
         &self,
         claim: Claim,
@@ -223,12 +232,19 @@ impl Mail {
         if !target.and_then(|target| target.offer).is_none_or(withdrawn) {
             self.wait_for_any([claim].into_iter(), true)?;
         }
-        let straight = self.peek(claim)?.filter(|letter| letter.header().kind == Kind::Straight);
-        let Some(queue) = queue.filter(|_| straight.is_some()) else {
+        let Some(letter) = self.peek(claim)?.filter(|letter| !letter.header().call.is_captured())
+        else {
             self.withdraw(claim);
             return Ok(false);
         };
-        let (letter, _entered) = (self.take(claim), queue.gpu.enter()?);
+        self.take(claim);
+        let Some(queue) = queue.filter(|_| letter.header().kind == Kind::Straight) else {
+            return self.discard(claim, letter).map(|()| true);
+        };
+        // The caller's stream may be gone.
+        let queue =
+            &if queue.has_ended() { Stream::NONE.queue_on(queue.gpu)? } else { Arc::clone(queue) };
+        let _entered = queue.gpu.enter()?;
         self.use_on(queue)?;
         // SAFETY: the GPU has been entered, and there is no transfer.
         unsafe {
@@ -242,7 +258,10 @@ impl Mail {
         let mut state = self.lock();
         let invitation =
             self.drain(&mut state, to)?.and_then(|inbox| inbox.invitations.get_mut(&tag));
-        invitation.into_iter().for_each(Invitation::decline);
+        if let Some(invitation) = invitation {
+            invitation.decline();
+            aim.window.take_if(|window| window.0 != invitation.edition);
+        }
         Ok(())
     }
 
@@ -260,9 +279,7 @@ impl Mail {
                 .drain(&mut state, address.to)?
                 .and_then(|inbox| inbox.invitations.get_mut(&address.tag));
             let Some(invitation) = invitation else { return Ok(None) };
-            if aim.window.as_ref().is_some_and(|window| window.0 != invitation.edition) {
-                aim.window = None;
-            }
+            aim.window.take_if(|window| window.0 != invitation.edition);
             if let Some(offer) =
                 invitation.offer.filter(|offer| offer.note::<Offer>().number == aim.number)
             {
@@ -329,7 +346,7 @@ impl Mail {
             // SAFETY: the caller has entered the GPU. The receiver has checked the target, which the
             // window keeps mapped, and the queue has been announced to both ends' trackers.
             unsafe { state.queue(queue, Some((offer, FULL)), Some((transfer, means)), &set)? };
-            draft.post(self, u32::MAX - 1);
+            draft.post(self, PACKED);
             Ok(true)
         };
         write().map_err(|error: Error| self.fail(error))

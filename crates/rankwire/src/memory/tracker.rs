@@ -153,6 +153,8 @@ pub(crate) struct Recording {
     pub used: Vec<(Arc<Tracker>, bool)>,
     /// With this rank's place at each. The first is that of the group which launches the graph.
     pub boards: Vec<(Arc<Board>, usize)>,
+    /// Each says what is wrong with the step, if anything, once all ranks have finished it.
+    pub checks: Vec<Box<dyn FnOnce() -> Option<String>>>,
 }
 
 thread_local! {
@@ -165,11 +167,11 @@ impl Recording {
         RECORDING.replace(next)
     }
 
-    /// Of this thread's.
-    pub fn boards() -> Vec<(Arc<Board>, usize)> {
-        RECORDING.with_borrow(|recording| {
-            recording.iter().flat_map(|recording| recording.boards.clone()).collect()
-        })
+    /// Adds to this thread's.
+    pub fn check_at_end(check: impl FnOnce() -> Option<String> + 'static) {
+        RECORDING.with_borrow_mut(|recording| {
+            recording.as_mut().map(|recording| recording.checks.push(Box::new(check)))
+        });
     }
 
     pub fn is_under_way() -> bool {

@@ -129,6 +129,7 @@ impl Member {
         let backing = match memory {
             Memory::Host => Backing::Host(HostMemory::new(&mut self.seat, bytes)?),
             Memory::Gpu => {
+                self.mail.read_all();
                 let (engine, seat) = self.engine()?;
                 Backing::Gpu(GpuMemory::new(seat, engine.gpu, &engine.topology, bytes)?)
             }

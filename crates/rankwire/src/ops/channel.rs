@@ -251,7 +251,8 @@ struct Started {
 /// The receiving end of a channel.
 ///
 /// From [`start`](Self::start) to [`wait`](Self::wait), the span belongs to the channel: in GPU
-/// memory, the sender may write it at any time. The rest of the array is free.
+/// memory, the sender may write it at any time. The rest of the array is free. Dropping it
+/// in between discards the message, if that has been sent.
 pub struct Receiver<T> {
     end: End,
     /// Of the next message.
@@ -379,6 +380,7 @@ impl<T: Pod> Receiver<T> {
             self.end.mail.receive(claim, &parcel, stream, Some(self.end.site))?;
         }
         (self.started, self.number) = (None, self.number + 1);
+        self.target.iter_mut().for_each(|target| target.1.forget_offer());
         Ok(())
     }
 
@@ -404,8 +406,8 @@ impl<T> Drop for Receiver<T> {
         let Some(from) = peer.filter(|_| !mail.is_inherited()) else { return };
         let target = self.target.as_ref().map(|target| &target.1);
         if let Some(Started { claim: Some(claim), queue, .. }) = &self.started {
-            let queue = queue.as_ref().filter(|queue| !queue.has_ended());
-            self.number += u64::from(mail.cancel_receive(*claim, target, queue) == Ok(true));
+            self.number +=
+                u64::from(mail.cancel_receive(*claim, target, queue.as_ref()) == Ok(true));
         }
         if target.is_some() {
             let _ = mail.retract(from, *tag);

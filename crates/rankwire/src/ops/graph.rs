@@ -10,7 +10,7 @@ use crate::call::{Call, Operation, Subject};
 use crate::cuda::{Capture, Executable, Queue};
 use crate::member::Member;
 use crate::memory::{Held, Recording, Tracker};
-use crate::sync::{Fault, Sentry, Token};
+use crate::sync::{Board, Fault, Sentry, Token};
 use crate::{Error, Group, Result, Stream};
 
 /// One rank's part of a step that has been [captured](Group::capture). It keeps the buffers, halos
@@ -37,7 +37,8 @@ impl Group {
     ///
     /// `step` can make GPU calls on this group and on groups of its ranks, and launch kernels, also
     /// on streams that it forks and joins by events. rankwire's calls must all be on `stream`. What
-    /// `step` does on the host happens now, and is not replayed.
+    /// `step` does on the host happens now, and is not replayed. If it fails, so do the groups
+    /// that it has used.
     pub fn capture(
         &mut self,
         stream: &Stream,
@@ -53,21 +54,24 @@ impl Group {
         let (number, boards) =
             (member.plans, vec![(Arc::clone(member.seat.board()), member.seat.rank())]);
 
-        Recording::replace(Some(Recording { queue: Arc::clone(&queue), used: Vec::new(), boards }));
+        let (used, checks) = Default::default();
+        Recording::replace(Some(Recording { queue: Arc::clone(&queue), used, boards, checks }));
         let (_recorder, stepped) = (Recorder, step(self));
-        let watched = stepped.and_then(|()| watch_together(&queue));
-        let Recording { used, .. } = Recording::replace(None).expect("it is this one");
-        let executable = watched.and_then(|()| capture.end());
-
-        let seat = &mut self.member()?.expect("it has mail").seat;
-        let entered = seat.enter(call.about(Subject::Graph, number));
-        let executable = match (executable, entered) {
-            // The other ranks may still be in the step, and what they see there is not the cause.
-            (Err(cause), Ok(())) => return Err((seat.refuse(cause.clone()), cause).1),
-            (executable, entered) => {
-                executable.and_then(|executable| entered.and(seat.agree(Ok(executable))))?
+        let Recording { mut used, boards, checks, .. } =
+            Recording::replace(None).expect("it is this one");
+        let finish = || {
+            let executable = stepped.and_then(|()| capture.end())?;
+            used.extend(watch_together(boards.clone())?);
+            let seat = &mut self.member()?.expect("it has mail").seat;
+            seat.enter(call.about(Subject::Graph, number))?;
+            seat.meet()?;
+            if let Some(problem) = checks.into_iter().find_map(|check| check()) {
+                return Err(Error::invalid("step", problem));
             }
+            seat.step().map(|()| executable)
         };
+        // The other ranks may be waiting within the step, or hold messages that will never be sent.
+        let executable = finish().inspect_err(|error| fail_all(&boards, error))?;
         Ok(Graph { executable, used: without_repeats(used), group, number })
     }
 }
@@ -99,19 +103,20 @@ impl Member {
 }
 
 /// A graph's kernels each watch their own group for a fault, so one group's must become all's.
-fn watch_together(queue: &Arc<Queue>) -> Result<()> {
-    let boards = Recording::boards();
+fn watch_together(boards: Vec<(Arc<Board>, usize)>) -> Result<Option<(Arc<Tracker>, bool)>> {
     if boards.len() == 1 {
-        return Ok(());
+        return Ok(None);
     }
     let sentry = Sentry::start(move || {
         if let Some(fault) = boards.iter().find_map(|(board, _)| board.fault()) {
-            boards
-                .iter()
-                .for_each(|(board, rank)| board.raise(Fault::Failed, *rank, &fault.to_string()));
+            fail_all(&boards, &fault);
         }
     })?;
-    Held::new(sentry).tracker().use_on(queue)
+    Ok(Some((Arc::clone(Held::new(sentry).tracker()), false)))
+}
+
+fn fail_all(boards: &[(Arc<Board>, usize)], cause: &Error) {
+    boards.iter().for_each(|(board, rank)| board.raise(Fault::Failed, *rank, &cause.to_string()));
 }
 
 fn without_repeats(mut used: Vec<(Arc<Tracker>, bool)>) -> Vec<(Arc<Tracker>, bool)> {
@@ -121,7 +126,8 @@ fn without_repeats(mut used: Vec<(Arc<Tracker>, bool)>) -> Vec<(Arc<Tracker>, bo
 }
 
 impl Graph {
-    /// Queues a replay on `stream`. Collective, on the group that captured it.
+    /// Queues a replay on `stream`. Collective, on the group that captured it. Threads that share a
+    /// GPU need a stream each.
     pub fn launch(&mut self, group: &mut Group, stream: &Stream) -> Result<()> {
         let own = group.token == self.group;
         let Some(member) = group.member()? else { return Err(foreign()) };

@@ -73,6 +73,7 @@ struct OnGpu {
     // The pinning is undone before the memory is unmapped.
     pinned: Pinned,
     _slots: Arc<Slots>,
+    _signalled: Arc<()>,
 }
 
 /// For each pair of ranks, some *slots* that one sets to rising values and the other waits for.
@@ -165,7 +166,12 @@ impl Signals {
                 // SAFETY: the memory is kept for longer.
                 let pinned = unsafe { Pinned::new(gpu, start, bytes)? };
                 let _sentry = Sentry::start(move || watched.end_hopeless_waits())?;
-                none.insert(Arc::new(OnGpu { _sentry, pinned, _slots: Arc::clone(slots) }))
+                none.insert(Arc::new(OnGpu {
+                    _sentry,
+                    pinned,
+                    _slots: Arc::clone(slots),
+                    _signalled: Arc::clone(&self.mail.gpu.signalled),
+                }))
             }
         };
         self.mail.use_on(queue)?;

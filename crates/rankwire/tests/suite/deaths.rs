@@ -140,9 +140,10 @@ fn queue_behind_the_victim(memory: Memory) -> Result<()> {
     let (mut sender, mut receiver) =
         (group.sender(next, 0, &data, ..50)?, group.receiver(previous, 0, &data, 50..)?);
     let mut graph = group.capture(stream, |group| group.all_reduce(&mut data, Sum, stream))?;
-    for step in 0..6 {
+    // One call after a synchronisation is the least that must spoil a buffer.
+    for step in 0..if work == "halo" { 2 } else { 6 } {
         if step == 1 {
-            group.quiesce()?;
+            group.quiesce().and_then(|()| group.synchronize(stream))?;
         }
         if step == 1 && std::env::var("VICTIM").unwrap() == me.to_string() {
             Slow { microseconds: 5_000_000, ..Slow::default() }.launch(kernel, stream)?;

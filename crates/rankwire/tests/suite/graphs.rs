@@ -129,18 +129,31 @@ fn mistakes_are_errors(rank: &mut Rank) -> Result<()> {
     let (mut part, mut data) = (rank.fork()?, rank.buffer(&[1f32])?);
     let Rank { group, stream, me, size, .. } = rank;
     assert_fails(group.capture(Stream::NONE, |_| Ok(())), &["no GPU stream"]);
+    let mut copy = || group.split(0, 0);
     assert_fails(
-        group.capture(stream, |group| group.exact_sum(&data, stream).map(drop)),
+        copy()?.capture(stream, |group| group.exact_sum(&data, stream).map(drop)),
         &["is being captured"],
     );
     assert_fails(
-        group.capture(stream, |group| group.capture(stream, |_| Ok(())).map(drop)),
+        copy()?.capture(stream, |group| group.capture(stream, |_| Ok(())).map(drop)),
         &["within a capture"],
     );
+    assert_fails(
+        copy()?.capture(stream, |group| group.send(&data, 0, 5, stream)),
+        &["tag 5 that rank 0 does not receive"],
+    );
+    // The others wait for a message from the rank whose step fails.
+    let waits = |group: &mut rankwire::Group| {
+        group.receive(&mut data, if *me == 0 { *size } else { 0 }, 0, stream)
+    };
+    assert_fails(copy()?.capture(stream, waits), &["`from`"]);
     let mut graphs = [(); 2]
         .map(|()| group.capture(stream, |group| group.all_reduce(&mut data, Sum, stream)).unwrap());
     assert_fails(graphs[0].launch(&mut part.group, stream), &["not the one that captured"]);
-    graphs[1].launch(group, Stream::NONE)?;
+    if *size > rankwire::processes()? {
+        assert_fails(graphs[1].launch(group, Stream::NONE), &["shared by threads"]);
+    }
+    graphs[1].launch(group, stream)?;
     assert_eq!(data.read(stream)?, [*size as f32]);
     if *size > 1 {
         assert_fails(

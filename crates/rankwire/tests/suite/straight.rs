@@ -148,5 +148,13 @@ fn a_dropped_receiver_waits_for_a_write_under_way(rank: &mut Rank) -> Result<()>
     group.barrier(Stream::NONE)?;
     drop(receiver);
     assert_eq!(output.read(stream)?, [if linked { 6 } else { 0 }; 64]);
+
+    // An old offer does not hold up a drop.
+    let (mut receiver, mut other) =
+        (group.receiver(previous, 0, &output, ..)?, group.alloc::<u32>(output.memory(), 64)?);
+    receiver.start(&mut output, stream).and_then(|()| group.barrier(Stream::NONE))?;
+    sender.start(&input, stream).and_then(|()| receiver.wait(&mut output, stream))?;
+    receiver.start(&mut other, stream)?;
+    drop(receiver);
     group.quiesce()
 }
