@@ -110,8 +110,8 @@ pub fn measure(
     let array: &mut dyn DataMut<Item = f64> = match (interface, app.memory) {
         (Interface::Buffer, _) => &mut buffer,
         (Interface::Own, Memory::Host) => &mut vector,
-        // SAFETY: the buffer is dropped only after the stream has been synchronised.
         (Interface::Own, Memory::Gpu) => {
+            // SAFETY: the buffer is dropped only after the stream has been synchronised.
             &mut unsafe { GpuSlice::from_raw(world.gpu()?, address, halo.cells()) }?
         }
     };
@@ -129,8 +129,8 @@ pub fn measure(
             wrong: 0,
             base: (number % 64) as f64,
         });
-        // SAFETY: the lists name elements of the array, which the halo is not using.
         let mark = |app: &mut App, list, checks| {
+            // SAFETY: the lists name elements of the array, which the halo is not using.
             if marks { unsafe { app.mark(list, checks) } } else { Ok(()) }
         };
         mark(app, sent, false)?;

@@ -38,7 +38,7 @@ impl Domain {
             (vectors()?, vectors()?, vectors()?, vectors()?, vectors()?);
         Ok(Self {
             to_long_range: world.sender(long_range_rank, 0, &positions, ..)?,
-            from_long_range: world.receiver(long_range_rank, 0, &far_forces, ..)?,
+            from_long_range: world.receiver(long_range_rank, 1, &far_forces, ..)?,
             pairs: group.alloc(physics.memory, 0)?,
             halo: group.indexed_halo(&[], &[])?,
             group,

@@ -70,8 +70,11 @@ impl LongRange {
     ) -> Result<Self> {
         let (positions, forces) =
             (alone.alloc(memory, particles)?, alone.alloc(memory, particles)?);
-        let hub =
-            world.hub(&Vec::from_iter((0..domains).map(|rank| (rank, 0..0))), 0, &positions)?;
+        let hub = world.hub(
+            &Vec::from_iter((0..domains).map(|rank| (rank, 0..0))),
+            [0, 1],
+            &positions,
+        )?;
         Ok(Self { hub, domains, positions, forces, modes: alone.alloc(memory, MODES)? })
     }
 

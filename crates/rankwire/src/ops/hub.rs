@@ -24,13 +24,13 @@ struct Spoke<T> {
 
 impl Group {
     /// Declares a hub, for these senders and their ranges of `data`. Not collective: each of them
-    /// declares a [`sender`](Self::sender) with the same `tag`, and for replies a
-    /// [`receiver`](Self::receiver).
+    /// declares a [`sender`](Self::sender) with `tag`, and a [`receiver`](Self::receiver) with
+    /// `reply_tag`. If this rank is one of them, the two must differ.
     #[track_caller]
     pub fn hub<T: Pod>(
         &self,
         senders: &[(usize, Range<usize>)],
-        tag: u32,
+        [tag, reply_tag]: [u32; 2],
         data: &(impl Data<Item = T> + ?Sized),
     ) -> Result<Hub<T>> {
         check_apart("senders", senders.iter().map(|sender| &sender.1))?;
@@ -40,7 +40,7 @@ impl Group {
             spokes.push(Spoke {
                 rank,
                 receiver,
-                sender: self.sender(rank, tag, data, range.clone())?,
+                sender: self.sender(rank, reply_tag, data, range.clone())?,
                 range,
             });
         }

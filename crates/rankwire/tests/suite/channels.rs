@@ -138,7 +138,7 @@ fn a_hub_takes_ranges_as_they_come(rank: &mut Rank) -> Result<()> {
     let Rank { group, stream, me, size, .. } = rank;
     if *me > 0 {
         let (mut sender, mut receiver) =
-            (group.sender(0, 3, &all, ..0)?, group.receiver(0, 3, &all, ..0)?);
+            (group.sender(0, 3, &all, ..0)?, group.receiver(0, 4, &all, ..0)?);
         for scale in [5, 0, 20] {
             let len = range(*me, scale).len();
             sender.resize(&all, ..len).and(receiver.resize(&all, 500..500 + len))?;
@@ -154,8 +154,9 @@ fn a_hub_takes_ranges_as_they_come(rank: &mut Rank) -> Result<()> {
         }
         return Ok(());
     }
-    assert_fails(group.hub(&[(0, 0..5), (0, 4..9)], 3, &all), &["overlapping", "channels.rs"]);
-    let mut hub = group.hub(&Vec::from_iter((1..*size).map(|sender| (sender, 0..0))), 3, &all)?;
+    assert_fails(group.hub(&[(0, 0..5), (0, 4..9)], [3, 4], &all), &["overlapping", "channels.rs"]);
+    let mut hub =
+        group.hub(&Vec::from_iter((1..*size).map(|sender| (sender, 0..0))), [3, 4], &all)?;
     for scale in [5, 0, 20] {
         hub.resize(&Vec::from_iter((1..*size).map(|sender| range(sender, scale))), &all)?;
         hub.start(&mut all, stream)?;
