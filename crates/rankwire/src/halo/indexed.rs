@@ -33,8 +33,9 @@ struct Entry {
 struct Introduction {
     needer: u16,
     owner: u16,
-    ghost: u32,
+    /// Reading in the order of memory matters more than writing so, as ghosts lie close together.
     source: u32,
+    ghost: u32,
 }
 
 impl Group {

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::plan::layout::{Action, Lane, Layout, Side, Transfer};
+use multiversion::multiversion;
+
+use crate::plan::layout::{Action, Axis, Lane, Layout, MAX_DIMENSIONS, Side, Transfer};
 
 /// Transfers with short runs take turns of this many elements.
 const TURN: usize = 256;
@@ -81,69 +83,146 @@ macro_rules! specialised {
 /// As for `run`.
 unsafe fn copy_scattered(transfer: &Transfer, elements: Range<usize>) {
     let Transfer { source, target, size, .. } = *transfer;
-    let copy = |to: usize, from: usize, bytes| {
-        // SAFETY: the caller vouches for the elements, and the sides share none.
-        unsafe { (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes) }
+    let list = |side: Side| match *side.layout {
+        // SAFETY: the caller vouches for the list.
+        Layout::Indexed { list } => Some(unsafe {
+            &std::slice::from_raw_parts((side.list as *const u32).add(list), transfer.count)
+                [elements.clone()]
+        }),
+        Layout::Strided { .. } => None,
     };
-    if [source, target].iter().any(|side| matches!(side.layout, Layout::Indexed { .. })) {
-        // SAFETY: the caller vouches for the lists.
-        let (from, to) = unsafe { (indices(source), indices(target)) };
-        return specialised!(
-            size,
-            for at in elements {
-                copy(target.address + to(at) * size, source.address + from(at) * size, size);
-            }
-        );
+    // An indexed side is paired with another, or with one that has no gaps.
+    let dense = |side: Side| side.layout.dense_start().unwrap_or(0) + elements.start..;
+    macro_rules! copy_each {
+        ($from:expr, $to:expr) => {
+            specialised!(
+                size,
+                for (from, to) in $from.zip($to) {
+                    // SAFETY: the caller vouches for the elements, and the sides share none.
+                    unsafe {
+                        copy_run(target.address + to * size, source.address + from * size, size)
+                    };
+                }
+            )
+        };
     }
-    let mut at = elements.start;
-    while at < elements.end {
-        let (from, to) = (Row::at(source.layout, at), Row::at(target.layout, at));
-        let len = from.left.min(to.left).min(elements.end - at);
-        let ((from_repeats, from_step), (to_repeats, to_step)) = (from.repeat(len), to.repeat(len));
-        let (repeats, bytes) =
-            (from_repeats.min(to_repeats).min((elements.end - at) / len), len * size);
-        let (from, to) = (source.address + from.index * size, target.address + to.index * size);
+    let widen = |&index: &u32| index as usize;
+    match (list(source), list(target)) {
+        (Some(from), Some(to)) => copy_each!(from.iter().map(widen), to.iter().map(widen)),
+        (Some(from), None) => copy_each!(from.iter().map(widen), dense(target)),
+        (None, Some(to)) => copy_each!(dense(source), to.iter().map(widen)),
+        // SAFETY: the caller's promise is the same.
+        (None, None) => unsafe { copy_strided(transfer, elements) },
+    }
+}
+
+/// # Safety
+/// As for `run`.
+#[multiversion(targets = "simd")]
+unsafe fn copy_strided(transfer: &Transfer, elements: Range<usize>) {
+    let (size, mut left) = (transfer.size, elements.len());
+    let (mut from, mut to) = (
+        Cursor::new(transfer.source, size, elements.start),
+        Cursor::new(transfer.target, size, elements.start),
+    );
+    while left > 0 {
+        let len = from.left.min(to.left).min(left);
+        let (repeats, bytes) = (from.repeats(len).min(to.repeats(len)), len * size);
+        let repeats = if repeats.saturating_mul(len) <= left { repeats } else { left / len };
+        let (source, target, steps) = (from.address, to.address, [from.step(len), to.step(len)]);
         specialised!(
             bytes,
             for repeat in 0..repeats {
-                copy(to + repeat * to_step * size, from + repeat * from_step * size, bytes);
+                // SAFETY: the caller vouches for the elements, and the sides share none.
+                unsafe { copy_run(target + repeat * steps[1], source + repeat * steps[0], bytes) };
             }
         );
-        at += repeats * len;
+        from.advance(len, repeats);
+        to.advance(len, repeats);
+        left -= repeats * len;
     }
 }
 
-/// What lies ahead of an element in a strided layout.
-struct Row {
-    index: usize,
+/// # Safety
+/// As for `copy_nonoverlapping`.
+#[inline(always)]
+unsafe fn copy_run(target: usize, source: usize, bytes: usize) {
+    // SAFETY: the caller vouches for `bytes`, and every piece lies within them.
+    let copy = |at: usize, bytes| unsafe {
+        ((target + at) as *mut u8).copy_from_nonoverlapping((source + at) as *const u8, bytes)
+    };
+    // A call would take longer than a short run does.
+    if (LINE_BYTES..=4 * LINE_BYTES).contains(&bytes) {
+        for line in 0..4 {
+            copy((line * LINE_BYTES).min(bytes - LINE_BYTES), LINE_BYTES);
+        }
+    } else {
+        copy(0, bytes);
+    }
+}
+
+/// A place in a strided layout. It moves on without dividing.
+struct Cursor<'a> {
+    address: usize,
     /// The elements to the end of its run.
     left: usize,
-    /// If it starts a run: how many runs follow at one stride, and that stride.
-    runs: Option<(usize, usize)>,
+    /// Which run that is, along each axis.
+    at: [usize; MAX_DIMENSIONS],
+    run: usize,
+    axes: &'a [Axis],
+    size: usize,
 }
 
-impl Row {
-    #[inline]
-    fn at(layout: &Layout, element: usize) -> Self {
-        let Layout::Strided { start, run, axes } = layout else { unreachable!("it is strided") };
-        let Some(innermost) = axes.first() else {
-            return Self { index: start + element, left: usize::MAX, runs: None };
+impl<'a> Cursor<'a> {
+    #[inline(always)]
+    fn new(side: Side<'a>, size: usize, element: usize) -> Self {
+        let Layout::Strided { start, run, ref axes } = *side.layout else {
+            unreachable!("it is strided")
         };
-        let (mut rest, within) = (element / run, element % run);
-        let runs =
-            (within == 0).then_some((innermost.count - rest % innermost.count, innermost.stride));
+        let run = if axes.is_empty() { usize::MAX } else { run };
+        let (mut rest, within, mut at) = (element / run, element % run, [0; MAX_DIMENSIONS]);
         let mut index = start + within;
-        for axis in axes {
-            index += rest % axis.count * axis.stride;
-            rest /= axis.count;
+        for (at, axis) in at.iter_mut().zip(axes) {
+            (*at, rest) = (rest % axis.count, rest / axis.count);
+            index += *at * axis.stride;
         }
-        Self { index, left: run - within, runs }
+        Self { address: side.address + index * size, left: run - within, at, run, axes, size }
     }
 
-    /// How many pieces of `len` elements follow at one step, and that step.
-    #[inline]
-    fn repeat(&self, len: usize) -> (usize, usize) {
-        self.runs.filter(|_| len == self.left).unwrap_or((self.left / len, len))
+    /// How many pieces of `len` elements follow at one step.
+    #[inline(always)]
+    fn repeats(&self, len: usize) -> usize {
+        match self.axes.first() {
+            None => usize::MAX,
+            Some(axis) if len == self.run => axis.count - self.at[0],
+            Some(_) => self.left / len,
+        }
+    }
+
+    /// In bytes.
+    #[inline(always)]
+    fn step(&self, len: usize) -> usize {
+        self.size * if len == self.run { self.axes[0].stride } else { len }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, len: usize, repeats: usize) {
+        let mut runs = repeats;
+        if len != self.run {
+            (self.address, self.left) =
+                (self.address + repeats * len * self.size, self.left - repeats * len);
+            if self.left > 0 {
+                return;
+            }
+            (self.address, self.left, runs) = (self.address - self.run * self.size, self.run, 1);
+        }
+        for (at, axis) in self.at.iter_mut().zip(self.axes) {
+            (*at, self.address) = (*at + runs, self.address + runs * axis.stride * self.size);
+            if *at < axis.count {
+                return;
+            }
+            (*at, self.address, runs) = (0, self.address - axis.count * axis.stride * self.size, 1);
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::ops::Deref;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32};
 
 use bytemuck::Pod;
@@ -87,6 +87,15 @@ impl Deref for Letter {
 }
 
 impl Letter {
+    /// Makes it ready to be named as the next. It must be out of use.
+    #[inline]
+    pub fn blank(self) -> Self {
+        self.progress.store(0, Relaxed);
+        self.claim.store(0, Relaxed);
+        self.flag[0].store(0, Relaxed);
+        self
+    }
+
     #[inline]
     pub fn is_posted(self) -> bool {
         self.progress.load(Acquire) != 0

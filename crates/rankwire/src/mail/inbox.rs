@@ -123,36 +123,32 @@ impl Mail {
         self.board.pigeonhole(self.rank, from).expected.store(inbox.started.len() as u64, Relaxed);
     }
 
-    /// The claim's message, if it has been posted.
+    /// The claim's message, if it has been posted. If it `takes` that, the claim is over.
     #[inline]
-    pub(super) fn peek(&self, claim: Claim) -> Result<Option<Letter>> {
+    pub(super) fn find(&self, claim: Claim, takes: bool) -> Result<Option<Letter>> {
         let mut state = self.lock();
-        let inbox = self.drain(&mut state, claim.from)?;
-        Ok(inbox.and_then(|inbox| Some(inbox.messages[inbox.find(claim)?].1)))
+        let Some(inbox) = self.drain(&mut state, claim.from)? else { return Ok(None) };
+        let Some(index) = inbox.find(claim) else { return Ok(None) };
+        let letter = inbox.messages[index].1;
+        if takes {
+            inbox.messages.remove(index);
+            self.leave_line(inbox, claim);
+        }
+        Ok(Some(letter))
     }
 
-    /// As `peek`, and an error if it never will be.
+    /// As `find`, and an error if it never will be.
     #[inline]
-    pub(super) fn expect(&self, claim: Claim) -> Result<Option<Letter>> {
+    pub(super) fn expect(&self, claim: Claim, takes: bool) -> Result<Option<Letter>> {
         // It may post and then leave between the two looks.
         let present = self.check_present(claim.from);
-        self.peek(claim)?.map_or(present.map(|()| None), |letter| Ok(Some(letter)))
-    }
-
-    /// Takes a message that `peek` has found.
-    #[inline]
-    pub(super) fn take(&self, claim: Claim) -> Letter {
-        let mut state = self.lock();
-        let inbox = state.inboxes.get_mut(&claim.from).expect("it has a message");
-        let message = inbox.find(claim).and_then(|index| inbox.messages.remove(index));
-        self.leave_line(inbox, claim);
-        message.expect("it has been found").1
+        self.find(claim, takes)?.map_or(present.map(|()| None), |letter| Ok(Some(letter)))
     }
 
     /// How many elements the claim's message has, if it has been posted.
     pub fn count_of(&self, claim: Claim) -> Result<Option<usize>> {
         self.check()?;
-        Ok(self.peek(claim)?.map(|letter| letter.header().call.elements()))
+        Ok(self.find(claim, false)?.map(|letter| letter.header().call.elements()))
     }
 
     /// Waits until one of the claims has a message, and says which. A sender that has left is an
@@ -167,7 +163,7 @@ impl Mail {
         let ready = || {
             let (mut gone, mut all_gone) = (None, true);
             for (index, claim) in claims.clone().enumerate() {
-                match self.expect(claim) {
+                match self.expect(claim, false) {
                     Ok(Some(_)) => {
                         found.set(index);
                         return Ok(true);

@@ -88,18 +88,15 @@ impl State {
     #[inline]
     fn blank_letter(&mut self) -> Result<Letter> {
         let segments = &mut self.segments;
-        let letter = match segments.free_envelopes.pop() {
-            Some(letter) => letter,
-            None => {
-                let offset = segments.allocate(size_of::<Envelope>())?;
-                // The block may have held a message.
-                segments.letter(offset).inspect(|letter| letter.flag[1].store(0, Relaxed))?
-            }
-        };
-        letter.progress.store(0, Relaxed);
-        letter.claim.store(0, Relaxed);
-        letter.flag[0].store(0, Relaxed);
-        Ok(letter)
+        if let Some(letter) = segments.free_envelopes.pop() {
+            return Ok(letter);
+        }
+        let offset = segments.allocate(size_of::<Envelope>())?;
+        // The block may have held a message.
+        segments
+            .letter(offset)
+            .inspect(|letter| letter.flag[1].store(0, Relaxed))
+            .map(Letter::blank)
     }
 
     /// Whether `letter` is still an offer of this rank's with `tag`, and has not been taken back.
@@ -114,13 +111,13 @@ impl State {
     #[inline]
     pub(super) fn tidy(&mut self, to: usize, bytes: usize) {
         let Some(outbox) = self.outboxes.get_mut(&to) else { return };
-        if bytes < LARGE_BYTES && outbox.sent.len() < 2 * outbox.kept + 8 {
+        if bytes < LARGE_BYTES && outbox.sent.len() < 2 * outbox.kept + 16 {
             return;
         }
         for sent in outbox.sent.extract_if(.., |sent| sent.is_over()) {
             let (offset, bytes) = sent.block;
             outbox.backlog_bytes -= if sent.captured { 0 } else { bytes };
-            self.segments.free_envelopes.push(sent.letter);
+            self.segments.free_envelopes.push(sent.letter.blank());
             match (sent.kind, &mut self.gpu) {
                 (Kind::OnHost, _) => self.segments.free.give_back(offset, bytes),
                 (Kind::OnGpu | Kind::OnNewGpuSegment, Some(gpu)) => {

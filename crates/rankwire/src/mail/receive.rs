@@ -1,5 +1,6 @@
 //! Checking a message against its receive, and unpacking it.
 
+use std::cell::Cell;
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -25,8 +26,15 @@ impl Mail {
     ) -> Result<()> {
         let queue = self.admit(claim.from, parcel, stream)?;
         let captured = queue.as_ref().is_some_and(|queue| queue.1);
-        self.wait(true, || Ok(self.expect(claim)?.is_some()), || self.awaited(claim))?;
-        let letter = self.take(claim);
+        let taken = Cell::new(None);
+        let ready = || {
+            taken.set(
+                taken.get().map_or_else(|| self.expect(claim, true), |letter| Ok(Some(letter)))?,
+            );
+            Ok(taken.get().is_some())
+        };
+        self.wait(true, ready, || self.awaited(claim))?;
+        let letter = taken.get().expect("it is ready");
         let sent = letter.header().call;
         if sent != parcel.call(Operation::Send, captured) {
             let site =
@@ -48,7 +56,7 @@ impl Mail {
     /// Whether `receive` would return without waiting for the sender.
     pub fn has_arrived(&self, claim: Claim, on_host: bool) -> Result<bool> {
         self.check()?;
-        Ok(self.expect(claim)?.is_some_and(|letter| !on_host || letter.is(FULL)))
+        Ok(self.expect(claim, false)?.is_some_and(|letter| !on_host || letter.is(FULL)))
     }
 
     #[cold]

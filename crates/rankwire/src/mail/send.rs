@@ -71,8 +71,7 @@ impl Mail {
         let captured = queue.as_ref().is_some_and(|queue| queue.1);
         let address = Address { to, tag, call: parcel.call(Operation::Send, captured) };
         let Some((queue, _)) = queue.filter(|_| parcel.bytes() > 0) else {
-            aim.map_or(Ok(()), |aim| self.miss(to, tag, aim))?;
-            return self.send_from_host(&address, parcel);
+            return self.send_from_host(&address, parcel, aim);
         };
         let _entered = queue.gpu.enter()?;
         self.use_on(&queue)?;
@@ -91,7 +90,16 @@ impl Mail {
     }
 
     #[inline]
-    fn send_from_host(&self, address: &Address, parcel: &Parcel) -> Result<()> {
+    fn send_from_host(
+        &self,
+        address: &Address,
+        parcel: &Parcel,
+        aim: Option<&mut Aim>,
+    ) -> Result<()> {
+        // Only a receiver that has used its GPU makes offers.
+        if let Some(aim) = aim.filter(|_| self.board.card(address.to).len.load(Acquire) > 0) {
+            self.miss(address.to, address.tag, aim)?;
+        }
         let (bytes, mut state) = (parcel.bytes(), self.lock());
         state.tidy(address.to, bytes);
         let (draft, block) = if bytes <= INLINE_BYTES {

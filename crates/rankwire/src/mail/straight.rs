@@ -232,12 +232,13 @@ impl Mail {
         if !target.and_then(|target| target.offer).is_none_or(withdrawn) {
             self.wait_for_any([claim].into_iter(), true)?;
         }
-        let Some(letter) = self.peek(claim)?.filter(|letter| !letter.header().call.is_captured())
+        let Some(letter) =
+            self.find(claim, false)?.filter(|letter| !letter.header().call.is_captured())
         else {
             self.withdraw(claim);
             return Ok(false);
         };
-        self.take(claim);
+        self.find(claim, true)?;
         let Some(queue) = queue.filter(|_| letter.header().kind == Kind::Straight) else {
             return self.discard(claim, letter).map(|()| true);
         };
