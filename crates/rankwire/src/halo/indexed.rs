@@ -12,7 +12,7 @@ use crate::data::Sealed;
 use crate::grid::foreign_group;
 use crate::member::Member;
 use crate::plan::exchange::{Link, Pattern, Sums};
-use crate::plan::layout::Layout;
+use crate::plan::layout::{Axis, Layout};
 use crate::{Collective, Error, Group, Result};
 
 /// Indices, and places in a list of them, have 32 bits.
@@ -33,9 +33,8 @@ struct Entry {
 struct Introduction {
     needer: u16,
     owner: u16,
-    /// Reading in the order of memory matters more than writing so, as ghosts lie close together.
-    source: u32,
     ghost: u32,
+    source: u32,
 }
 
 impl Group {
@@ -204,10 +203,22 @@ impl Member {
                 .map(|both| both.ghost),
         );
 
-        // Every rank tells all how many elements it sends to each, and then how many it owns and sums.
+        // Every rank tells all how many elements it sends to each, how many it owns and sums, and
+        // where the ghosts from each start if they lie end to end, or else 0.
         let mut row = vec![0; ranks];
         sent.for_each(|both| row[usize::from(both.needer)] += 1);
         row.extend([owned, rows.clone().count()]);
+        row.resize(2 * ranks + 2, 0);
+        for link in introductions
+            .chunk_by(|one, other| (one.needer, one.owner) == (other.needer, other.owner))
+        {
+            let (first, last) = (link[0], link[link.len() - 1]);
+            if usize::from(first.needer) == rank
+                && (last.ghost - first.ghost) as usize + 1 == link.len()
+            {
+                row[ranks + 2 + usize::from(first.owner)] = first.ghost as usize;
+            }
+        }
         let told = match by_source.len() {
             ..=MOST_ELEMENTS => Ok(Collective::telling::<usize>(row.region())),
             count => Err(Error::invalid(
@@ -218,20 +229,22 @@ impl Member {
             )),
         };
         let table: Vec<usize> = self.exchange_items(call, told)?.0;
-        let table: Vec<_> = table.chunks(ranks + 2).collect();
+        let table: Vec<_> = table.chunks(2 * ranks + 2).collect();
 
         let mut list_ends: Vec<usize> = table.iter().map(|row| row[..ranks].iter().sum()).collect();
         let (sent_totals, mut links) = (list_ends.clone(), Vec::new());
         for (from, row) in table.iter().enumerate() {
             let mut source = 0;
             for (to, &count) in row[..ranks].iter().enumerate().filter(|(_, count)| **count > 0) {
-                let [source_layout, target] =
-                    [source, list_ends[to]].map(|list| Layout::Indexed { list });
+                let target = match table[to][ranks + 2 + from] {
+                    0 => Layout::Indexed { list: list_ends[to] },
+                    start => Layout::strided(start, [Axis { count, stride: 1 }].into_iter()),
+                };
                 links.push(Link {
                     from,
                     to,
                     count,
-                    source: source_layout,
+                    source: Layout::Indexed { list: source },
                     target,
                     forced: false,
                     second_way: false,

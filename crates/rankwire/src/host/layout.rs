@@ -7,8 +7,9 @@ use multiversion::multiversion;
 use crate::plan::layout::{Action, Axis, Lane, Layout, MAX_DIMENSIONS, Side, Transfer};
 
 /// Transfers with short runs take turns of this many elements.
-const TURN: usize = 256;
+const TURN: usize = 512;
 const LINE_BYTES: usize = 64;
+const LOOK_AHEAD: usize = 48;
 
 /// # Safety
 /// All that the transfers name must be valid host memory, and they must be independent.
@@ -109,7 +110,15 @@ unsafe fn copy_scattered(transfer: &Transfer, elements: Range<usize>) {
     let widen = |&index: &u32| index as usize;
     match (list(source), list(target)) {
         (Some(from), Some(to)) => copy_each!(from.iter().map(widen), to.iter().map(widen)),
-        (Some(from), None) => copy_each!(from.iter().map(widen), dense(target)),
+        (Some(from), None) => {
+            // Scattered reads miss the cache and the page tables, and this overlaps more of them.
+            let fetch = |(at, index)| {
+                from.get(at + LOOK_AHEAD)
+                    .inspect(|&ahead| prefetch(source.address + widen(ahead) * size));
+                widen(index)
+            };
+            copy_each!(from.iter().enumerate().map(fetch), dense(target))
+        }
         (None, Some(to)) => copy_each!(dense(source), to.iter().map(widen)),
         // SAFETY: the caller's promise is the same.
         (None, None) => unsafe { copy_strided(transfer, elements) },
@@ -129,17 +138,30 @@ unsafe fn copy_strided(transfer: &Transfer, elements: Range<usize>) {
         let len = from.left.min(to.left).min(left);
         let (repeats, bytes) = (from.repeats(len).min(to.repeats(len)), len * size);
         let repeats = if repeats.saturating_mul(len) <= left { repeats } else { left / len };
-        let (source, target, steps) = (from.address, to.address, [from.step(len), to.step(len)]);
+        let rows =
+            from.rows(len, repeats).zip(to.rows(len, repeats)).filter(|_| left > repeats * len);
+        let (rows, row_steps) = rows.map_or((1, [0; 2]), |(from, to)| {
+            (from.0.min(to.0).min(left / (repeats * len)), [from.1, to.1])
+        });
+        let steps = [from.step(len), to.step(len)];
         specialised!(
             bytes,
-            for repeat in 0..repeats {
-                // SAFETY: the caller vouches for the elements, and the sides share none.
-                unsafe { copy_run(target + repeat * steps[1], source + repeat * steps[0], bytes) };
+            for row in 0..rows {
+                let (source, target) =
+                    (from.address + row * row_steps[0], to.address + row * row_steps[1]);
+                for repeat in 0..repeats {
+                    // SAFETY: the caller vouches for the elements, and the sides share none.
+                    unsafe {
+                        copy_run(target + repeat * steps[1], source + repeat * steps[0], bytes)
+                    };
+                }
             }
         );
-        from.advance(len, repeats);
-        to.advance(len, repeats);
-        left -= repeats * len;
+        for (cursor, row_step) in [(&mut from, row_steps[0]), (&mut to, row_steps[1])] {
+            cursor.skip_rows(rows - 1, row_step);
+            cursor.advance(len, repeats);
+        }
+        left -= rows * repeats * len;
     }
 }
 
@@ -153,12 +175,22 @@ unsafe fn copy_run(target: usize, source: usize, bytes: usize) {
     };
     // A call would take longer than a short run does.
     if (LINE_BYTES..=4 * LINE_BYTES).contains(&bytes) {
-        for line in 0..4 {
-            copy((line * LINE_BYTES).min(bytes - LINE_BYTES), LINE_BYTES);
+        copy(bytes - LINE_BYTES, LINE_BYTES);
+        for line in (0..3).filter(|line| (line + 1) * LINE_BYTES < bytes) {
+            copy(line * LINE_BYTES, LINE_BYTES);
         }
     } else {
         copy(0, bytes);
     }
+}
+
+#[inline(always)]
+fn prefetch(_address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: this is only a hint, which every x86-64 processor takes.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address as _)
+    };
 }
 
 /// A place in a strided layout. It moves on without dividing.
@@ -197,6 +229,24 @@ impl<'a> Cursor<'a> {
             Some(axis) if len == self.run => axis.count - self.at[0],
             Some(_) => self.left / len,
         }
+    }
+
+    /// How many rows of `repeats` such pieces follow at one step, and that step in bytes.
+    #[inline(always)]
+    fn rows(&self, len: usize, repeats: usize) -> Option<(usize, usize)> {
+        match self.axes {
+            [] => Some((usize::MAX, repeats * len * self.size)),
+            [inner, outer, ..] if (len, repeats) == (self.run, inner.count) => {
+                Some((outer.count - self.at[1], outer.stride * self.size))
+            }
+            _ => None,
+        }
+    }
+
+    /// At least one of those rows must be left.
+    #[inline(always)]
+    fn skip_rows(&mut self, rows: usize, step: usize) {
+        (self.at[1], self.address) = (self.at[1] + rows, self.address + rows * step);
     }
 
     /// In bytes.
