@@ -133,14 +133,14 @@ struct Tile {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3) run_short(const __grid_constant__ Program<248> program) {
-    run(program, program.words, [](const u64* words, u32& tile) {
+    run(program, program.words, [](const u64* words, u32& tile, u32 blocks) {
         Instruction instruction = bit_cast<Instruction>(words[0]);
         u64 length = words[1];
         Transfer transfer{words + 2, instruction.sources, instruction.targets, instruction.reduction};
         bool copies = instruction.kind == Kind::Plain;
         u64 tile_bytes = copies ? COPY_TILE_BYTES : REDUCE_TILE_BYTES;
         u32 tiles = 1 + (copies ? (length - 1) / COPY_TILE_BYTES : (length - 1) / REDUCE_TILE_BYTES);
-        for (; tile < tiles; tile += gridDim.x) {
+        for (; tile < tiles; tile += blocks) {
             u64 offset = tile * tile_bytes;
             Tile{transfer, instruction.alignment, offset, u32(min(length - offset, tile_bytes))}.run(instruction.kind);
         }

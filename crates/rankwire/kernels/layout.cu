@@ -131,11 +131,11 @@ template <u32 WORDS> void run_layouts(const Program<WORDS>& program) {
     asm("" : "+l"(parameters));
     for (u32 at = threadIdx.x; at < program.length; at += THREADS) copied[at] = parameters[at];
     __syncthreads();
-    run(program, copied, [](const u64* words, u32& tile) {
+    run(program, copied, [](const u64* words, u32& tile, u32 blocks) {
         Instruction instruction = bit_cast<Instruction>(words[0]);
         Count count = bit_cast<Count>(words[1]);
         u32 tiles = 1 + (count.items - 1) / THREADS / (instruction.sums ? 1 : ITEMS);
-        for (; tile < tiles; tile += gridDim.x) {
+        for (; tile < tiles; tile += blocks) {
             Side source{words + 2, instruction.source_axes};
             Transfer{count, source, {source.end(), instruction.target_axes}}.run(instruction, tile);
         }

@@ -39,7 +39,11 @@ struct Header {
     u16 replayed;
     // How many barriers came before this program, and how many it arrives at.
     u64 earlier_barriers;
-    u32 barriers, length;
+    u16 barriers;
+    // Only so many blocks wait, and do what follows. A waiting block keeps its multiprocessor from
+    // any kernel that needs a whole one, and what it waits for may be behind such a kernel.
+    u16 waiters;
+    u32 length;
 
     Signals* signals_of(u32 leader) const { return (Signals*)(signals + leader * signals_stride); }
 };
@@ -70,7 +74,7 @@ u64 acquire(const Header& program, const u64* flag) {
 
 // Tells every party, from the first warp, that this block has reached barrier `number`. A party's
 // flag rises by FLAG_STEP once all its blocks have, or once the first has if that speaks `alone`.
-void arrive(const Header& program, u64 number, bool opens, bool alone) {
+void arrive(const Header& program, u32 blocks, u64 number, bool opens, bool alone) {
     auto for_each_flag = [&](auto act) {
         for (u32 leader = threadIdx.x; leader < MAX_RANKS; leader += 32)
             if (program.leaders >> leader & 1) act(&program.signals_of(leader)->flags[program.rank]);
@@ -79,29 +83,29 @@ void arrive(const Header& program, u64 number, bool opens, bool alone) {
     if (alone && !first) return;
     if (!opens || program.several_gpus) fence(program);
     if (!program.several_gpus) {
-        u64 share = alone ? FLAG_STEP : first ? FLAG_STEP - (gridDim.x - 1) : 1;
+        u64 share = alone ? FLAG_STEP : first ? FLAG_STEP - (blocks - 1) : 1;
         return for_each_flag([&](u64* flag) { asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(flag), "l"(share) : "memory"); });
     }
     // Not every link between GPUs carries atomic operations, so the last block stores the flags.
-    if (!alone && gridDim.x > 1) {
+    if (!alone && blocks > 1) {
         u32* arrived = &program.signals_of(program.rank)->arrived_blocks;
-        if (!__any_sync(~0u, threadIdx.x == 0 && atomicInc(arrived, gridDim.x - 1) == gridDim.x - 1)) return;
+        if (!__any_sync(~0u, threadIdx.x == 0 && atomicInc(arrived, blocks - 1) == blocks - 1)) return;
         fence(program);
     }
     for_each_flag([&](u64* flag) { *(volatile u64*)flag = number * FLAG_STEP; });
 }
 
 // False if the block is to stop: its work is over, or the group has a fault.
-bool pass(const Header& program, Barrier barrier, u64 number, bool opens, bool closes) {
+bool pass(const Header& program, Barrier barrier, u32 blocks, u64 number, bool opens, bool closes) {
     // When a program starts, the stream's earlier work is complete, so one block can speak for all.
     bool alone = opens && !barrier.gathers;
     if (barrier.arrives) {
         if (!opens) __syncthreads();
-        if (threadIdx.x < 32) arrive(program, number, opens, alone);
+        if (threadIdx.x < 32) arrive(program, blocks, number, opens, alone);
     }
     if (!barrier.waits) return true;
     // One block is enough to hold back the stream.
-    if (closes && blockIdx.x != gridDim.x - 1) return false;
+    if (closes ? blockIdx.x != blocks - 1 : blockIdx.x >= program.waiters) return false;
     u32 leader = threadIdx.x;
     bool faulted = false;
     if (leader < MAX_RANKS && (program.leaders >> leader & 1) && !(leader == program.rank && (alone || closes))) {
@@ -113,7 +117,7 @@ bool pass(const Header& program, Barrier barrier, u64 number, bool opens, bool c
     return !__syncthreads_or(faulted);
 }
 
-// `transfer(words, tile)` does tiles `tile`, `tile + gridDim.x` and so on of the transfer at `words`.
+// `transfer(words, tile, blocks)` does tiles `tile`, `tile + blocks` and so on of the transfer at `words`.
 // It leaves in `tile` how far that went past the last, and returns its length in words.
 template <typename Transfer> void run(const Header& program, const u64* words, Transfer transfer) {
     // From sm_90 on, this is uncommented, and the kernel is launched ahead of its turn in the stream.
@@ -121,17 +125,17 @@ template <typename Transfer> void run(const Header& program, const u64* words, T
     Signals* own = program.signals_of(program.rank);
     const u64 earlier = program.replayed ? *(volatile u64*)&own->replayed_barriers : program.earlier_barriers;
     // Consecutive transfers start on different blocks, so that many small ones run side by side.
-    u32 tile = blockIdx.x, barriers = 0;
+    u32 tile = blockIdx.x, blocks = gridDim.x, barriers = 0;
     for (u32 at = 0; at < program.length;) {
         Barrier barrier = bit_cast<Barrier>(words[at]);
         if (barrier.is_transfer) {
-            at += transfer(words + at, tile);
+            at += transfer(words + at, tile, blocks);
             continue;
         }
         barriers += barrier.arrives;
-        if (!pass(program, barrier, earlier + barriers, at == 0, at + 1 == program.length)) break;
+        if (!pass(program, barrier, blocks, earlier + barriers, at == 0, at + 1 == program.length)) break;
         if (barrier.triggers) asm volatile("//sm_90 griddepcontrol.launch_dependents;" ::: "memory");
-        if (barrier.waits) tile = blockIdx.x;
+        if (barrier.waits) tile = blockIdx.x, blocks = program.waiters;
         at++;
     }
     if (program.replayed && program.barriers) {

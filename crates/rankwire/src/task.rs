@@ -8,7 +8,7 @@ use crate::data::Region;
 use crate::element::Element;
 use crate::host::Reducer;
 use crate::plan::exchange::Exchange;
-use crate::plan::{Area, Place, Plan};
+use crate::plan::{Area, Place, Plan, Schedule, Staging};
 use crate::settings::Switches;
 use crate::sync::Seat;
 
@@ -22,6 +22,28 @@ pub(crate) struct Task<'a> {
 }
 
 impl Task<'_> {
+    /// `party`'s share of it, as number `index` of the tasks that run together.
+    #[inline]
+    pub fn schedule<'a>(
+        &'a self,
+        index: usize,
+        (party, party_of): (usize, &'a [usize]),
+        staging: Staging,
+        workers: Option<usize>,
+    ) -> Schedule<'a> {
+        let (plan, grain) = (&self.plan, self.grain());
+        Schedule {
+            task: index,
+            plan,
+            longest: plan.longest_block(),
+            party,
+            party_of,
+            staging,
+            workers,
+            grain,
+        }
+    }
+
     /// Repeats each rank's entry for each of its arrays.
     pub fn by_array<'a>(tasks: &[Self], by_rank: &'a [usize]) -> Cow<'a, [usize]> {
         match tasks[0].inputs.len() {

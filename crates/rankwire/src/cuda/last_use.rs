@@ -100,11 +100,13 @@ impl LastUse {
     }
 }
 
-fn reap(work: impl FnOnce() + Send + 'static) {
+/// Runs `work` on a thread that the process waits for when it exits.
+pub(super) fn reap(work: impl FnOnce() + Send + 'static) {
     extern "C" fn join_reapers() {
         if REAPERS_STARTED_IN.get().is_some_and(|generation| !generation.is_inherited()) {
-            let reapers = std::mem::take(&mut *REAPERS.lock().unwrap());
-            reapers.into_iter().for_each(|reaper| drop(reaper.join()));
+            // One reaper can start another.
+            std::iter::from_fn(|| REAPERS.lock().unwrap().pop())
+                .for_each(|reaper| drop(reaper.join()));
         }
     }
     REAPERS_STARTED_IN.get_or_init(|| {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
+use super::last_use::reap;
 use super::{Gpu, Queue, check, driver};
+use crate::membership::Generation;
 use crate::{Error, Memory, Result};
 
 /// Physical memory is allocated and mapped in multiples of this.
@@ -198,17 +200,30 @@ pub(crate) struct Pinned {
     gpu: Gpu,
     host: usize,
     device: u64,
+    keeper: Option<Box<dyn Send + Sync>>,
+    generation: Generation,
 }
 
 impl Pinned {
     /// # Safety
-    /// The range must stay mapped until this is dropped.
-    pub unsafe fn new(gpu: Gpu, start: *const u8, bytes: usize) -> Result<Self> {
+    /// The range must stay mapped until `keeper` is dropped.
+    pub unsafe fn new(
+        gpu: Gpu,
+        start: *const u8,
+        bytes: usize,
+        keeper: Box<dyn Send + Sync>,
+    ) -> Result<Self> {
         let (_entered, start) = (gpu.enter()?, start.cast_mut().cast());
         // SAFETY: the caller vouches for the range, and the driver writes only to `device`.
         unsafe {
             driver!(cuMemHostRegister_v2(start, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
-            let mut pinned = Self { gpu, host: start as usize, device: 0 };
+            let mut pinned = Self {
+                gpu,
+                host: start as usize,
+                device: 0,
+                keeper: Some(keeper),
+                generation: Generation::current(),
+            };
             driver!(cuMemHostGetDevicePointer_v2(&mut pinned.device, start, 0))?;
             Ok(pinned)
         }
@@ -222,10 +237,18 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: its owners keep it until the work that uses it has finished.
-        let _ = self
-            .gpu
-            .enter()
-            .and_then(|_entered| unsafe { driver!(cuMemHostUnregister(self.host as *mut _)) });
+        // CUDA cannot be used after a fork.
+        if self.generation.is_inherited() {
+            return;
+        }
+        // The driver waits for all of the GPU's work here, which may be waiting for this thread.
+        let (gpu, host, keeper) = (self.gpu, self.host, self.keeper.take());
+        reap(move || {
+            // SAFETY: its owners have kept it until the work that uses it finished.
+            let _ = gpu
+                .enter()
+                .and_then(|_entered| unsafe { driver!(cuMemHostUnregister(host as *mut _)) });
+            drop(keeper);
+        });
     }
 }

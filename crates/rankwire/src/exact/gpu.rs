@@ -30,7 +30,6 @@ pub(crate) struct GpuAdder {
     resident_blocks: usize,
     /// All zeros between launches.
     partial: Scratch,
-    // The pinning is undone before the memory is unmapped.
     pinned: Pinned,
     result: Mapping,
 }
@@ -48,11 +47,9 @@ impl GpuAdder {
         queue.synchronize()?;
         let page = BYTES.next_multiple_of(rustix::param::page_size());
         let result = Mapping::new(shared::create(page)?.as_fd(), page)?;
-        // SAFETY: both have just been allocated with these lengths, and the mapping is kept for longer.
-        let pinned = unsafe {
-            gpu.zero_now(partial.address(), BYTES)
-                .and_then(|()| Pinned::new(gpu, result.start(), page))?
-        };
+        // SAFETY: it has just been allocated with this length.
+        unsafe { gpu.zero_now(partial.address(), BYTES)? };
+        let pinned = result.pin(gpu, page)?;
         Ok(Self {
             gpu,
             resident_blocks: kernels[1][1].resident_blocks(THREADS)?,

@@ -11,7 +11,7 @@ use super::stage::Stage;
 use crate::cuda::Queue;
 use crate::element::Kind;
 use crate::membership::topology::{GpuPath, MAX_GPU_RANKS};
-use crate::plan::{self, Mover, Place, Plan, Point, Schedule, Staging};
+use crate::plan::{self, Mover, Place, Plan, Point, Staging};
 use crate::sync::Seat;
 use crate::task::{self, Operands, Task};
 use crate::{Error, Reduction, Result};
@@ -20,7 +20,7 @@ const REDUCE_TILE_BYTES: usize = 8 << 10;
 const COPY_TILE_BYTES: usize = 16 << 10;
 const WIDE: usize = 16;
 /// A kernel whose blocks wait is given at most this many tiles for each.
-const PASSES: usize = 8;
+const PASSES: usize = 4;
 /// Up to this length, one barrier and a copy are faster than the two barriers of a direct call.
 const SMALL_BYTES: usize = 256 << 10;
 /// A staged move is divided once each party would otherwise read this much from the others.
@@ -101,18 +101,10 @@ fn follow_schedule(
     };
     let party_of =
         Task::by_array(tasks, if direct { &topology.worker_of } else { &topology.party_of });
+    let staging = if direct { Staging::Direct } else { Staging::Through(share) };
     let schedule = |index: usize| {
-        let task @ Task { plan, .. } = &tasks[index];
-        Schedule {
-            task: index,
-            plan,
-            longest: plan.longest_block(),
-            party,
-            party_of: &party_of,
-            staging: if direct { Staging::Direct } else { Staging::Through(share) },
-            workers: divided(plan).then_some(topology.workers),
-            grain: task.grain(),
-        }
+        let workers = divided(&tasks[index].plan).then_some(topology.workers);
+        tasks[index].schedule(index, (party, &party_of), staging, workers)
     };
     let load = |Task { plan, .. }: &Task| {
         let sharers = if direct && divided(plan) { topology.workers } else { 1 };
@@ -122,13 +114,13 @@ fn follow_schedule(
     let writer = lead.speak(Dialect::Collective);
     if topology.path == GpuPath::Fused
         && !topology.threaded
-        && tiles <= writer.waiting_blocks(false)
+        && tiles <= 2 * writer.waiters
         && matches!(tasks, [task] if task.inputs.len() == 1 && task.plan.ranks <= ONE_LAUNCH_RANKS)
     {
         writer.is_brief();
     }
     let mut mover = GpuMover {
-        long: topology.path == GpuPath::Fused && tiles > PASSES * writer.waiting_blocks(direct),
+        long: topology.path == GpuPath::Fused && tiles > PASSES * writer.waiters,
         one_worker: topology.workers == 1
             && (direct || tasks.iter().all(|task| divided(&task.plan))),
         last_barrier: Point::BeforeWork,

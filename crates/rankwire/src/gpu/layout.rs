@@ -55,7 +55,8 @@ fn encode(&Transfer { source, target, count, size, action }: &Transfer) -> (usiz
     let mut words = Words::from_iter([0, ((size / unit) << 32 | items) as u64]);
     let axes = [source, target].map(|side| describe(side, size, unit, &mut words));
     if let Action::Shift { address, .. } = action {
-        words.push(address as u64);
+        // The kernel places shifts as it does targets, from the first element of the layout.
+        words.push(address.wrapping_add(target.layout.dense_start().unwrap_or(0) * size) as u64);
     }
     words[0] = u64::from_le_bytes(
         [unit, axes[0], axes[1], lane, sums.into(), 0, words.len(), 0].map(|field| field as u8),

@@ -32,7 +32,6 @@ pub(super) struct Leader {
 /// The board's control words, as a GPU sees them. The driver pins an address only once, so a rank's
 /// engines share this.
 struct Control {
-    // The pinning is undone before the memory is unmapped.
     pinned: Pinned,
     board: Arc<Board>,
 }
@@ -40,9 +39,7 @@ struct Control {
 impl Control {
     fn shared(seat: &Seat, gpu: Gpu) -> Result<Arc<Self>> {
         seat.process().object(seat.label(u64::MAX, seat.rank()), || {
-            let (board, (start, bytes)) = (Arc::clone(seat.board()), seat.board().control());
-            // SAFETY: this keeps the board, and so its mapping, for longer.
-            Ok(Self { pinned: unsafe { Pinned::new(gpu, start, bytes)? }, board })
+            Ok(Self { pinned: seat.board().pin_control(gpu)?, board: Arc::clone(seat.board()) })
         })
     }
 }

@@ -43,46 +43,31 @@ pub(super) struct Peers {
 struct Program {
     peers: Peers,
     earlier_barriers: u64,
-    barriers: u32,
+    barriers: u16,
+    waiters: u16,
     length: u32,
     words: [u64; KERNELS[2].1],
 }
 
-/// The kernels of one dialect.
-struct Interpreter {
-    kernels: Vec<Kernel>,
-    /// The most blocks for a barrier that starts a program, which needs one block of every party to
-    /// be running, and for a later one, which needs them all. Both allow for a second group at work.
-    waiting_blocks: [usize; 2],
-}
-
-impl Interpreter {
-    fn new(gpu: Gpu, dialect: Dialect, ahead: bool, crowd: usize) -> Result<Self> {
-        static PTX: [&str; 2] = [
-            include_str!("../../kernels/collective.ptx"),
-            include_str!("../../kernels/layout.ptx"),
-        ];
-        static SM_90_PTX: LazyLock<[String; 2]> = LazyLock::new(|| {
-            PTX.map(|ptx| ptx.replace(".target sm_70", ".target sm_90").replace("//sm_90 ", ""))
-        });
-        let (is_sm_90, index) = (gpu.major_version() >= 9, dialect as usize);
-        let module = Module::shared(gpu, if is_sm_90 { &SM_90_PTX[index] } else { PTX[index] })?;
-        let (mut kernels, mut resident) = (Vec::new(), usize::MAX);
-        for (name, _) in if let Dialect::Layout = dialect { &KERNELS } else { &KERNELS[..1] } {
-            let kernel = module.kernel(name)?;
-            resident = resident.min(kernel.resident_blocks(THREADS as u32)?);
-            kernels.push(if is_sm_90 && ahead { kernel.launched_ahead() } else { kernel });
-        }
-        let waiting_blocks = [(resident - 1) / (2 * (crowd - 1).max(1)), resident / (2 * crowd)];
-        Ok(Self {
-            kernels,
-            waiting_blocks: waiting_blocks.map(|blocks| blocks.clamp(1, MOST_BLOCKS)),
-        })
-    }
+fn load_kernels(gpu: Gpu, dialect: Dialect, ahead: bool) -> Result<Vec<Kernel>> {
+    static PTX: [&str; 2] =
+        [include_str!("../../kernels/collective.ptx"), include_str!("../../kernels/layout.ptx")];
+    static SM_90_PTX: LazyLock<[String; 2]> = LazyLock::new(|| {
+        PTX.map(|ptx| ptx.replace(".target sm_70", ".target sm_90").replace("//sm_90 ", ""))
+    });
+    let (is_sm_90, index) = (gpu.major_version() >= 9, dialect as usize);
+    let module = Module::shared(gpu, if is_sm_90 { &SM_90_PTX[index] } else { PTX[index] })?;
+    let names = if let Dialect::Layout = dialect { &KERNELS } else { &KERNELS[..1] };
+    let prepare = |kernel: Kernel| if is_sm_90 && ahead { kernel.launched_ahead() } else { kernel };
+    names.iter().map(|(name, _)| module.kernel(name).map(prepare)).collect()
 }
 
 pub(crate) struct Writer {
-    interpreters: [Interpreter; 2],
+    /// By dialect.
+    kernels: [Vec<Kernel>; 2],
+    /// The most blocks that wait at a barrier. Even with two groups at work, those of all other
+    /// parties leave a multiprocessor free for what they are waiting for.
+    pub(super) waiters: usize,
     /// May change only between launches.
     pub(super) dialect: Dialect,
     program: Box<Program>,
@@ -92,14 +77,13 @@ pub(crate) struct Writer {
 /// What is known about the program that is being written.
 #[derive(Default)]
 struct Draft {
-    /// How many blocks it may have, if they all wait at a barrier.
-    block_limit: Option<usize>,
-    /// The tiles since the last wait, and the most between any two.
+    /// The tiles before the first wait, since the last, and the most after any.
+    first_tiles: usize,
     tiles: usize,
-    most_tiles: usize,
+    most_later_tiles: usize,
     last_wait: Option<usize>,
-    /// Added to the next barrier.
-    extra_bits: u64,
+    /// See `Writer::is_brief`.
+    brief: bool,
 }
 
 impl Writer {
@@ -111,16 +95,16 @@ impl Writer {
     /// `crowd` parties share the GPU.
     pub(super) fn new(gpu: Gpu, peers: Peers, crowd: usize) -> Result<Self> {
         // Older drivers cannot capture a launch that is ahead of its turn.
-        let load = |dialect| {
-            Interpreter::new(gpu, dialect, peers.leaders != 0 && peers.replayed == 0, crowd)
-        };
+        let load = |dialect| load_kernels(gpu, dialect, peers.leaders != 0 && peers.replayed == 0);
         Ok(Self {
-            interpreters: [load(Dialect::Collective)?, load(Dialect::Layout)?],
+            kernels: [load(Dialect::Collective)?, load(Dialect::Layout)?],
+            waiters: (gpu.multiprocessors().saturating_sub(1) / (2 * (crowd - 1).max(1))).max(1),
             dialect: Dialect::Layout,
             program: Box::new(Program {
                 peers,
                 earlier_barriers: 0,
                 barriers: 0,
+                waiters: 0,
                 length: 0,
                 words: [0; _],
             }),
@@ -128,16 +112,10 @@ impl Writer {
         })
     }
 
-    /// How many blocks may wait at a barrier, which may be one that `opens` its program.
-    pub(super) fn waiting_blocks(&self, opens: bool) -> usize {
-        self.interpreters[self.dialect as usize].waiting_blocks[usize::from(!opens)]
-    }
-
     /// Declares that every party does the coming call in one launch of few blocks. Once those are
     /// all running, at the first barrier, the stream's next kernel may start to launch.
     pub(super) fn is_brief(&mut self) {
-        self.draft.block_limit = Some(self.waiting_blocks(false));
-        self.draft.extra_bits = GATHERS | TRIGGERS;
+        self.draft.brief = true;
     }
 
     /// Adds a transfer of so many tiles, or a barrier.
@@ -151,22 +129,20 @@ impl Writer {
         tiles: usize,
         words: &[u64],
     ) -> Result<()> {
-        let kernels = self.interpreters[self.dialect as usize].kernels.len();
+        let kernels = self.kernels[self.dialect as usize].len();
         if self.program.length as usize + words.len() > KERNELS[kernels - 1].1 {
             // SAFETY: the caller has vouched for all that is in the program.
             unsafe { self.launch(queue)? };
         }
         let at = self.program.length as usize;
-        // At a barrier that ends the program, only one block waits.
-        if let Some(wait) = self.draft.last_wait.filter(|wait| wait + 1 == at) {
-            let limit = self.waiting_blocks(wait == 0);
-            self.draft.block_limit =
-                Some(self.draft.block_limit.map_or(limit, |old| old.min(limit)));
-        }
         self.program.words[at..at + words.len()].copy_from_slice(words);
         self.program.length += words.len() as u32;
-        self.draft.tiles += tiles;
-        self.draft.most_tiles = self.draft.most_tiles.max(self.draft.tiles);
+        let draft = &mut self.draft;
+        draft.tiles += tiles;
+        match draft.last_wait {
+            None => draft.first_tiles = draft.tiles,
+            Some(_) => draft.most_later_tiles = draft.most_later_tiles.max(draft.tiles),
+        }
         Ok(())
     }
 
@@ -175,10 +151,11 @@ impl Writer {
     /// # Safety
     /// As for `write`. Every party must arrive at as many barriers.
     pub(super) unsafe fn barrier(&mut self, queue: &Queue, halves: u64) -> Result<()> {
-        let word = halves | std::mem::take(&mut self.draft.extra_bits);
+        let gathers = self.draft.brief && self.program.barriers == 0;
+        let word = if gathers { halves | GATHERS | TRIGGERS } else { halves };
         // SAFETY: the caller's promise is the same.
         unsafe { self.write(queue, 0, &[word])? };
-        self.program.barriers += u32::from(halves & ARRIVES != 0);
+        self.program.barriers += u16::from(halves & ARRIVES != 0);
         if halves & WAITS != 0 {
             (self.draft.last_wait, self.draft.tiles) = (Some(self.program.length as usize - 1), 0);
         }
@@ -198,8 +175,10 @@ impl Writer {
             program.words[wait] |= TRIGGERS;
         }
         let smallest = KERNELS.partition_point(|kernel| kernel.1 < program.length as usize);
-        let kernel = self.interpreters[self.dialect as usize].kernels[smallest];
-        let blocks = draft.most_tiles.clamp(1, draft.block_limit.unwrap_or(MOST_BLOCKS));
+        let kernel = self.kernels[self.dialect as usize][smallest];
+        let blocks = draft.first_tiles.max(draft.most_later_tiles.min(self.waiters));
+        let blocks = blocks.clamp(1, if draft.brief { self.waiters } else { MOST_BLOCKS });
+        program.waiters = blocks.min(self.waiters) as u16;
         // SAFETY: `Program` starts with the kernel's parameter, whose contents the caller vouches for.
         let launched = unsafe { kernel.launch_on(queue, blocks as u32, THREADS as u32, program) };
         program.earlier_barriers += u64::from(program.barriers);

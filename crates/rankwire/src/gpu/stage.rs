@@ -15,7 +15,6 @@ pub(super) struct Stage {
 
 enum Backing {
     Gpu(GpuMemory),
-    // The pinning is undone before the memory is unmapped.
     Host(Pinned, HostMemory),
 }
 
@@ -37,9 +36,7 @@ impl Stage {
             });
         }
         let memory = HostMemory::new(seat, total)?;
-        let (start, whole) = memory.whole(seat.size());
-        // SAFETY: the memory is kept for longer.
-        let pinned = seat.agree(unsafe { Pinned::new(gpu, start, whole) })?;
+        let pinned = seat.agree(memory.pin(gpu))?;
         Ok(Self { memory: Backing::Host(pinned, memory), bytes })
     }
 

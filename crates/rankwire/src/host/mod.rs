@@ -12,7 +12,7 @@ use combine::Lanes;
 pub use combine::{Reduce, Reducer};
 pub(crate) use exchange::HostHalo;
 
-use crate::plan::{self, Move, Mover, Place, Point, Schedule, Staging};
+use crate::plan::{self, Move, Mover, Place, Point, Staging};
 use crate::sync::{STAGE_BYTES, Seat};
 use crate::task::{self, Operands, Task};
 use crate::{Departure, Error, Result};
@@ -213,18 +213,11 @@ impl Executor {
             self.operands.resolve(seat, task::regions(tasks), tasks.iter().all(pays)) || ranks == 1;
         let share = Operands::stage_share(tasks, STAGE_BYTES);
         let party_of = Task::by_array(tasks, &self.party_of);
+        let staging = if direct { Staging::Direct } else { Staging::Through(share) };
         let schedule = |index: usize| {
-            let task @ Task { plan, .. } = &tasks[index];
-            Schedule {
-                task: index,
-                plan,
-                longest: plan.longest_block(),
-                party,
-                party_of: &party_of,
-                staging: if direct { Staging::Direct } else { Staging::Through(share) },
-                workers: (plan.is_divisible() && (direct || plan.reduces())).then_some(ranks),
-                grain: task.grain(),
-            }
+            let plan = &tasks[index].plan;
+            let workers = (plan.is_divisible() && (direct || plan.reduces())).then_some(ranks);
+            tasks[index].schedule(index, (party, &party_of), staging, workers)
         };
         let mut mover = HostMover {
             seat,

@@ -63,7 +63,6 @@ impl FreeBlocks {
 }
 
 struct Segment {
-    // The pinning is undone before the memory is unmapped.
     pinned: Option<Pinned>,
     mapping: Mapping,
 }
@@ -125,9 +124,7 @@ impl HostSegments {
         let (Segment { pinned, mapping }, address) = self.segment(offset, bytes)?;
         let pinned = match pinned {
             Some(pinned) => pinned,
-            // SAFETY: the mapping is this long, and is kept for longer.
-            none => none
-                .insert(unsafe { Pinned::new(gpu, mapping.start(), segment_of(offset, bytes).1)? }),
+            none => none.insert(mapping.pin(gpu, usize::MAX)?),
         };
         Ok(pinned.address(address))
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::shared::{self, Mapping};
+use crate::cuda::{Gpu, Pinned};
 use crate::sync::Seat;
 use crate::{Error, Memory, Result};
 
@@ -14,7 +15,7 @@ static CREATED: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) struct HostMemory {
     mapping: Mapping,
-    stride: usize,
+    pub stride: usize,
     /// This one's share of `CREATED`.
     created: u64,
 }
@@ -40,9 +41,9 @@ impl HostMemory {
         Ok(Self { mapping, stride, created })
     }
 
-    /// All ranks' parts together.
-    pub fn whole(&self, ranks: usize) -> (*mut u8, usize) {
-        (self.mapping.start(), ranks * self.stride)
+    /// Lets `gpu` address all ranks' parts.
+    pub fn pin(&self, gpu: Gpu) -> Result<Pinned> {
+        self.mapping.pin(gpu, usize::MAX)
     }
 
     pub fn address(&self, rank: usize) -> *mut u8 {

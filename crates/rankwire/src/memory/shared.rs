@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::cuda::{Gpu, Pinned};
 use crate::{Error, Result};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -17,10 +19,15 @@ pub(crate) fn create(bytes: usize) -> Result<OwnedFd> {
         .map_err(Error::os("create shared memory"))
 }
 
+/// It is unmapped when the last clone has gone.
+#[derive(Clone)]
 pub(crate) struct Mapping {
     start: *mut u8,
     bytes: usize,
+    _unmap: Arc<Unmap>,
 }
+
+struct Unmap(Range<usize>);
 
 // SAFETY: a mapping belongs to no thread, and gives out only a raw pointer.
 unsafe impl Send for Mapping {}
@@ -52,7 +59,14 @@ impl Mapping {
                 offset,
             )
         };
-        Ok(Self { start: start.map_err(Error::os("map shared memory"))?.cast(), bytes })
+        let start: *mut u8 = start.map_err(Error::os("map shared memory"))?.cast();
+        Ok(Self { start, bytes, _unmap: Arc::new(Unmap(start as usize..start as usize + bytes)) })
+    }
+
+    /// Lets `gpu` address the first `bytes`, or all if there are fewer.
+    pub fn pin(&self, gpu: Gpu, bytes: usize) -> Result<Pinned> {
+        // SAFETY: the clone keeps the range mapped.
+        unsafe { Pinned::new(gpu, self.start, bytes.min(self.bytes), Box::new(self.clone())) }
     }
 
     #[inline]
@@ -89,9 +103,9 @@ fn take_pages(memory: BorrowedFd, offset: u64, bytes: usize) -> Result<()> {
     .map_err(|error| Error::os("fill shared memory")(format!("{bytes} bytes: {error}")))
 }
 
-impl Drop for Mapping {
+impl Drop for Unmap {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping's, and its users hold on to it.
-        let _ = unsafe { mm::munmap(self.start.cast(), self.bytes) };
+        let _ = unsafe { mm::munmap(self.0.start as _, self.0.len()) };
     }
 }

@@ -70,9 +70,8 @@ impl Slots {
 
 struct OnGpu {
     _sentry: Sentry,
-    // The pinning is undone before the memory is unmapped.
     pinned: Pinned,
-    _slots: Arc<Slots>,
+
     _signalled: Arc<()>,
 }
 
@@ -125,15 +124,6 @@ impl Group {
     }
 }
 
-impl Drop for Signals {
-    fn drop(&mut self) {
-        if self.mail.is_inherited() {
-            // CUDA cannot be used after a fork.
-            std::mem::forget(self.on_gpu.take());
-        }
-    }
-}
-
 impl Signals {
     fn check(&self, argument: &'static str, peer: usize, slot: usize, value: u64) -> Result<()> {
         self.mail.check().and(self.mail.check_peer(argument, peer))?;
@@ -161,15 +151,12 @@ impl Signals {
         let on_gpu = match &mut self.on_gpu {
             Some(on_gpu) => on_gpu,
             none => {
-                let ((start, bytes), watched) =
-                    (slots.memory.whole(slots.board.size()), Arc::clone(slots));
-                // SAFETY: the memory is kept for longer.
-                let pinned = unsafe { Pinned::new(gpu, start, bytes)? };
+                let (pinned, watched) = (slots.memory.pin(gpu)?, Arc::clone(slots));
                 let _sentry = Sentry::start(move || watched.end_hopeless_waits())?;
                 none.insert(Arc::new(OnGpu {
                     _sentry,
                     pinned,
-                    _slots: Arc::clone(slots),
+
                     _signalled: Arc::clone(&self.mail.gpu.signalled),
                 }))
             }
@@ -250,7 +237,7 @@ impl Signals {
         let (gpu, slots) = (self.mail.gpu.get()?, Arc::clone(&self.slots));
         let (_entered, queue) = (gpu.enter()?, stream.queue_on(gpu)?);
         admit(&queue, &slots.board, slots.rank, &[])?;
-        let (start, stride) = (self.use_on(&queue, [0; 3])?, slots.memory.whole(1).1 as u64);
+        let (start, stride) = (self.use_on(&queue, [0; 3])?, slots.memory.stride as u64);
         Ok(KernelSignals { start, stride, each: slots.each as u32, rank: slots.rank as u32 })
     }
 }

@@ -25,6 +25,7 @@ use rustix::thread::futex;
 
 use super::Work;
 use crate::call::Call;
+use crate::cuda::{Gpu, Pinned};
 
 use crate::membership::Observer;
 use crate::memory::shared::{self, Mapping};
@@ -195,9 +196,9 @@ impl Board {
             + self.header().segment_bytes.0.fetch_add(bytes as u64, Relaxed)
     }
 
-    /// The part that a GPU must see: where it starts, and its length.
-    pub fn control(&self) -> (*mut u8, usize) {
-        (self.mapping.start(), self.stages_at)
+    /// Lets `gpu` address the header and the desks.
+    pub fn pin_control(&self, gpu: Gpu) -> Result<Pinned> {
+        self.mapping.pin(gpu, self.stages_at)
     }
 
     /// A word that is not 0 once there is a fault.

@@ -41,7 +41,12 @@ fn random_ids(random: &mut fastrand::Rng, ranks: usize, most: usize) -> Vec<[Vec
         .into_iter()
         .zip(&counts[ranks..])
         .map(|(owned, &count)| {
-            [owned, (0..count).filter_map(|_| random.choice(&all).copied()).collect()]
+            let mut picks = Vec::from_iter((0..count).filter_map(|_| random.choice(0..all.len())));
+            // Then each owner's ghosts lie end to end.
+            if count % 2 == 0 {
+                picks.sort();
+            }
+            [owned, picks.into_iter().map(|pick| all[pick]).collect()]
         })
         .collect()
 }

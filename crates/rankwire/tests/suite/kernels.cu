@@ -9,6 +9,9 @@ struct Slow {
 
 // After a pause, target = source + add. With no source, target = add.
 extern "C" __global__ void slow(const Slow s) {
+    // So much shared memory does not fit beside a block of another kernel that has asked for little.
+    __shared__ volatile unsigned hoard[12000];
+    hoard[threadIdx.x * 40] = 0;
     for (unsigned waited = 0; waited < s.microseconds; waited++) {
         long long start = clock64();
         while (clock64() - start < 2000) {}
