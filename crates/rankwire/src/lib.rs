@@ -13,7 +13,8 @@
 //! ```
 //!
 //! A *rank* is a thread ([`threads`]) or a process ([`join`]). Ranks call collectives on a
-//! [`Group`], with their own memory or with [`Buffer`]s that all of them can address.
+//! [`Group`], with their own memory or with [`Buffer`]s that all of them can address. Neighbours
+//! exchange data through a [`Halo`] on a [`Grid`], or through [channels](Group::sender).
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("rankwire needs 64-bit little-endian Linux");
@@ -64,3 +65,7 @@ pub use ops::{
 pub use plan::layout::MAX_DIMENSIONS;
 pub use sync::{MAX_BATCH, while_waiting};
 pub use world::{join, processes, threads};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
