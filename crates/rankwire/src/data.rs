@@ -217,7 +217,8 @@ impl<T: Pod> GpuSlice<T> {
     ///
     /// # Safety
     /// The memory must stay allocated until the streams of all operations on it have passed them,
-    /// also after an error. Other work that uses it must be ordered with those streams.
+    /// also after an error and in every replay of a graph. Other work that uses it must be ordered
+    /// with those streams.
     pub unsafe fn from_raw(gpu: Gpu, start: *mut T, len: usize) -> Result<Self> {
         let end =
             len.checked_mul(size_of::<T>()).and_then(|bytes| (start as usize).checked_add(bytes));

@@ -68,7 +68,7 @@ impl Kernel {
     ///
     /// # Safety
     /// `argument` must match the kernel's one parameter, and all that the kernel touches must be
-    /// valid, and not in conflicting use, until it has run.
+    /// valid, and not in conflicting use, until it has run. In a graph, that is until its last replay.
     pub unsafe fn launch<A: NoUninit>(
         self,
         stream: &Stream,
