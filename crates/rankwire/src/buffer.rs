@@ -6,6 +6,7 @@ use std::ops::{Bound, RangeBounds};
 use bytemuck::Pod;
 
 use crate::data::{Home, Region, Sealed};
+use crate::element::{Element, is_erased};
 use crate::memory::{Identity, Storage};
 use crate::{Data, DataMut, Error, Memory, Result, Stream};
 
@@ -28,7 +29,8 @@ use crate::{Data, DataMut, Error, Memory, Result, Stream};
 pub struct Buffer<T> {
     pub(crate) storage: Storage,
     pub(crate) len: usize,
-    pub(crate) element: PhantomData<T>,
+    pub(crate) element: Element,
+    pub(crate) item: PhantomData<T>,
 }
 
 impl<T: Pod> Buffer<T> {
@@ -188,7 +190,7 @@ impl<T> Sealed for View<'_, T> {
     fn region(&self) -> Region<'_> {
         let whole = self.buffer.region();
         Region {
-            start: whole.start.wrapping_add(self.start * size_of::<T>()),
+            start: whole.start.wrapping_add(self.start * self.buffer.element.size),
             len: self.len,
             ..whole
         }
@@ -204,14 +206,29 @@ impl<T> Sealed for ViewMut<'_, T> {
 
 impl<T: Pod> Data for Buffer<T> {
     type Item = T;
+
+    #[inline(always)]
+    fn element(&self) -> Element {
+        if is_erased::<T>() { self.element } else { Element::of::<T>() }
+    }
 }
 
 impl<T: Pod> Data for View<'_, T> {
     type Item = T;
+
+    #[inline(always)]
+    fn element(&self) -> Element {
+        self.buffer.element()
+    }
 }
 
 impl<T: Pod> Data for ViewMut<'_, T> {
     type Item = T;
+
+    #[inline(always)]
+    fn element(&self) -> Element {
+        self.0.element()
+    }
 }
 
 impl<T: Pod> DataMut for Buffer<T> {}

@@ -74,6 +74,8 @@ operations! {
     Synchronize "synchronize",
     Shrink "shrink",
     Wait "wait",
+    Unknown "a call with bad arguments",
+    UnknownAllocation "an allocation with bad arguments",
 }
 
 /// What a call's number refers to.
@@ -122,7 +124,7 @@ impl Call {
 
     #[inline]
     pub fn of(self, element: Element) -> Self {
-        let Element { kind, size, name_hash } = element;
+        let Element { kind, size, name_hash, .. } = element;
         Self {
             element: u64::from(size as u32) << 24 | u64::from(name_hash) << 8 | (kind as u64 + 1),
             ..self
@@ -215,18 +217,23 @@ impl Call {
         usize::from(self.action as u8)
     }
 
+    fn is_among(self, operations: &[Operation]) -> bool {
+        operations.iter().any(|&operation| operation as usize == self.operation())
+    }
+
+    /// A binding's refusal stands for any operation, but ranks must go on counting allocations alike.
     pub fn same_operation(self, other: Self) -> bool {
+        use Operation::*;
+        let allocating = [Alloc, AllocEqual, Grow, GrowEqual, Migrate, UnknownAllocation];
         self.operation() == other.operation()
+            || [self, other].iter().any(|call| call.is_among(&[Unknown, UnknownAllocation]))
+                && self.is_among(&allocating) == other.is_among(&allocating)
     }
 
     /// Whether the calls differ in a way that no check between hosts finds: halos meet only neighbours.
     pub fn excludes(self, other: Self) -> bool {
         let exchanges = [Operation::Exchange, Operation::StartExchange, Operation::AddBack];
-        self != other
-            && exchanges
-                .map(Self::new)
-                .iter()
-                .any(|&halo| self.same_operation(halo) || other.same_operation(halo))
+        self != other && (self.is_among(&exchanges) || other.is_among(&exchanges))
     }
 
     /// Two differing calls, or the first that differ among the `parts` of two batches.
@@ -250,7 +257,8 @@ impl fmt::Display for Call {
             if self.element >> ARRAYS != 0 {
                 parts.push(format!("{} arrays", self.element >> ARRAYS));
             }
-            let element = Element { kind, size, name_hash: (self.element >> 8) as u16 };
+            let name_hash = (self.element >> 8) as u16;
+            let element = Element { kind, size, name_hash, scalar: kind };
             parts.push(match self.count.checked_sub(1) {
                 Some(count) => format!("{count} x {element}"),
                 None => element.to_string(),

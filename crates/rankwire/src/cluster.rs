@@ -47,7 +47,8 @@ struct Card {
 }
 
 /// The kernel's boot, the network namespace and the user, and the pretend host if there are any.
-fn identify_host(pretend: usize) -> Result<[u64; 4]> {
+pub(crate) fn identify_host(settings: &Settings, process: usize) -> Result<[u64; 4]> {
+    let pretend = settings.hosts.iter().cycle().nth(process).copied().unwrap_or(0);
     let action = "find out which host this is";
     let boot =
         std::fs::read_to_string("/proc/sys/kernel/random/boot_id").map_err(Error::os(action))?;
@@ -111,9 +112,8 @@ impl Cluster {
         check_rank_count("count", count)?;
         let settings = Settings::from_environment()?;
         settings.check_gdr(|| self.wire.with_network(|network| Ok(network.takes_gpu_memory())))?;
-        let pretend = settings.hosts.iter().cycle().nth(self.wire.process);
         let card = Card {
-            host: identify_host(pretend.copied().unwrap_or(0))?,
+            host: identify_host(&settings, self.wire.process)?,
             secret: bytemuck::cast(Job::draw_secret()?),
             version: version(),
             ranks: count as u32,

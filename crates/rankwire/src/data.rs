@@ -16,6 +16,12 @@ use crate::{Error, Gpu, Memory, Result, Stream};
 pub trait Data: Sealed {
     /// The element type.
     type Item: Pod;
+
+    #[doc(hidden)]
+    #[inline(always)]
+    fn element(&self) -> Element {
+        Element::of::<Self::Item>()
+    }
 }
 
 /// [`Data`] that an operation can write too.
@@ -101,6 +107,7 @@ impl<'a> Region<'a> {
     }
 
     /// Whether two regions, each of its own type of element, share a byte.
+    #[inline]
     pub(crate) fn overlaps(
         &self,
         element: Element,
@@ -136,7 +143,7 @@ impl<'a> Region<'a> {
 
     /// # Safety
     /// One side must be this region and the other host memory, both valid for `bytes`.
-    unsafe fn copy(
+    pub(crate) unsafe fn copy(
         self,
         target: *mut u8,
         source: *const u8,
@@ -200,9 +207,37 @@ impl<D: Sealed + ?Sized> Sealed for &mut D {
 
 impl<D: Data + ?Sized> Data for &mut D {
     type Item = D::Item;
+
+    #[inline(always)]
+    fn element(&self) -> Element {
+        D::element(self)
+    }
 }
 
 impl<D: DataMut + ?Sized> DataMut for &mut D {}
+
+/// The bytes that `len` elements of this size and alignment take, if they can be at `start`.
+#[inline]
+pub(crate) fn extent(start: *mut u8, len: usize, (size, align): (usize, usize)) -> Result<usize> {
+    match len.checked_mul(size).filter(|&bytes| (start as usize).checked_add(bytes).is_some()) {
+        None => Err(Error::invalid("len", format!("is {len}, which overflows"))),
+        Some(1..) if start.is_null() => Err(Error::invalid("start", "is null")),
+        Some(1..) if start as usize & (align - 1) != 0 => {
+            Err(Error::invalid("start", "is not aligned for the element type"))
+        }
+        Some(bytes) => Ok(bytes),
+    }
+}
+
+/// The GPU that has these `len` elements, which take some `bytes`, if any has the first.
+#[inline]
+pub(crate) fn gpu_holding(start: *mut u8, len: usize, bytes: usize) -> Result<Option<Gpu>> {
+    let gpu = Gpu::holding(start as u64)?;
+    if gpu.is_some() && Gpu::holding((start as usize + bytes - 1) as u64)? != gpu {
+        return Err(Error::invalid("len", format!("is {len}, which runs past the allocation")));
+    }
+    Ok(gpu)
+}
 
 /// The caller's own GPU memory, from `cudaMalloc`, `cudaMallocAsync` or any other allocator.
 pub struct GpuSlice<T> {
@@ -220,26 +255,10 @@ impl<T: Pod> GpuSlice<T> {
     /// also after an error and in every replay of a graph. Other work that uses it must be ordered
     /// with those streams.
     pub unsafe fn from_raw(gpu: Gpu, start: *mut T, len: usize) -> Result<Self> {
-        let end =
-            len.checked_mul(size_of::<T>()).and_then(|bytes| (start as usize).checked_add(bytes));
-        let end =
-            end.ok_or_else(|| Error::invalid("len", format_args!("is {len}, which overflows")))?;
-        if end > start as usize {
-            if !start.is_aligned() {
-                return Err(Error::invalid("start", "is not aligned for the element type"));
-            }
-            if Gpu::holding(start as u64)? != Some(gpu) {
-                return Err(Error::invalid(
-                    "start",
-                    format_args!("is not an address in the memory of {gpu:?}"),
-                ));
-            }
-            if Gpu::holding(end as u64 - 1)? != Some(gpu) {
-                return Err(Error::invalid(
-                    "len",
-                    format_args!("is {len}, which runs past the allocation"),
-                ));
-            }
+        let bytes = extent(start.cast(), len, (size_of::<T>(), align_of::<T>()))?;
+        if bytes > 0 && gpu_holding(start.cast(), len, bytes)? != Some(gpu) {
+            let problem = format_args!("is not an address in the memory of {gpu:?}");
+            return Err(Error::invalid("start", problem));
         }
         Ok(Self { start: start as usize, len, gpu, element: PhantomData })
     }

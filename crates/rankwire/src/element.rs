@@ -7,9 +7,24 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 use num_complex::Complex;
 
+use crate::{Error, Result};
+
 /// A type that the built-in [`Reduction`]s apply to: the integers of 8 to 64 bits, `isize`,
 /// `usize`, [`f16`](struct@f16), [`bf16`], `f32`, `f64`, [`Complex`] and [`Located`].
 pub trait Number: Pod + sealed::Sealed {}
+
+/// Stands for an element type that is known only at run time. Each array then says which it has.
+#[derive(Clone, Copy, Debug, Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Erased;
+
+impl sealed::Sealed for Erased {}
+impl Number for Erased {}
+
+#[inline(always)]
+pub(crate) fn is_erased<T: 'static>() -> bool {
+    TypeId::of::<T>() == TypeId::of::<Erased>()
+}
 
 mod sealed {
     pub trait Sealed {}
@@ -17,25 +32,38 @@ mod sealed {
 
 macro_rules! numbers {
     ($($kind:ident $name:literal: $($type:ty),+;)+) => {
-        /// Which number an element is, if any. kernels/combine.cuh lists these in the same order.
+        /// Which number an element is, if any.
+        // kernels/combine.cuh lists these in the same order.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[repr(u8)]
-        pub(crate) enum Kind {
+        pub enum Kind {
+            /// Bytes that can only be copied.
             Plain,
-            $($kind,)+
+            $(#[doc = concat!("`", $name, "`")] $kind,)+
         }
 
         impl Kind {
+            /// Every kind, by its number.
             pub const ALL: &[Self] = &[Self::Plain, $(Self::$kind,)+];
 
+            /// Its size and alignment. Those of `Plain` are 1.
             #[inline]
-            pub fn of<T: 'static>() -> Self {
+            pub(crate) const fn layout(self) -> (usize, usize) {
+                match self {
+                    Self::Plain => (1, 1),
+                    $(Self::$kind => [$((size_of::<$type>(), align_of::<$type>())),+][0],)+
+                }
+            }
+
+            #[inline]
+            pub(crate) fn of<T: 'static>() -> Self {
                 $($(if TypeId::of::<T>() == TypeId::of::<$type>() {
                     return Self::$kind;
                 })+)+
                 Self::Plain
             }
 
+            /// As Rust spells it.
             pub fn name(self) -> &'static str {
                 match self {
                     Self::Plain => "plain",
@@ -106,19 +134,62 @@ locatable!(i32: u32, i64: u64, f32: u32, f64: u64);
 
 /// An element type as ranks compare it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Element {
-    pub kind: Kind,
-    pub size: usize,
+pub struct Element {
+    pub(crate) kind: Kind,
+    pub(crate) size: usize,
     /// Tells apart plain types of one size.
-    pub name_hash: u16,
+    pub(crate) name_hash: u16,
+    /// What it is made of, if that is known.
+    pub(crate) scalar: Kind,
 }
 
 impl Element {
+    /// That of a Rust type.
     #[inline]
     pub fn of<T: 'static>() -> Self {
         let kind = Kind::of::<T>();
         let name_hash = if kind == Kind::Plain { hash_name(type_name::<T>()) } else { 0 };
-        Self { kind, size: size_of::<T>(), name_hash }
+        Self { kind, size: size_of::<T>(), name_hash, scalar: kind }
+    }
+
+    /// One number, or for `Plain` one byte.
+    #[inline]
+    pub const fn number(kind: Kind) -> Self {
+        Self { kind, size: kind.layout().0, name_hash: 0, scalar: kind }
+    }
+
+    /// So many numbers side by side, as Rust's `[f64; 3]`. Halos can add these.
+    pub fn vector(kind: Kind, lanes: usize) -> Result<Self> {
+        if lanes == 1 {
+            return Ok(Self::number(kind));
+        }
+        let name = format!("[{}; {lanes}]", kind.name());
+        Ok(Self { scalar: kind, ..Self::plain(kind.layout().0.saturating_mul(lanes), &name)? })
+    }
+
+    /// A struct of `size` bytes. It matches the Rust type of that `name`.
+    pub fn plain(size: usize, name: &str) -> Result<Self> {
+        if !(1..=u32::MAX as usize).contains(&size) {
+            let problem = format_args!("has {size} bytes, but needs 1 to {}", u32::MAX);
+            return Err(Error::invalid("element", problem));
+        }
+        Ok(Self { kind: Kind::Plain, size, name_hash: hash_name(name), scalar: Kind::Plain })
+    }
+
+    /// In bytes.
+    #[inline]
+    pub fn size(self) -> usize {
+        self.size
+    }
+
+    /// Fails unless an `argument` of this type has the one that its call is `expected` to have.
+    #[inline(always)]
+    pub(crate) fn check(self, argument: &'static str, expected: Self) -> Result<()> {
+        #[cold]
+        fn differs(argument: &'static str, found: Element, expected: Element) -> Error {
+            Error::invalid(argument, format_args!("has elements of {found}, not {expected}"))
+        }
+        if self == expected { Ok(()) } else { Err(differs(argument, self, expected)) }
     }
 }
 

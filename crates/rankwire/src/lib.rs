@@ -22,6 +22,7 @@ compile_error!("rankwire needs 64-bit little-endian Linux");
 
 mod across;
 mod agree;
+pub mod bindings;
 mod buffer;
 mod call;
 mod cluster;

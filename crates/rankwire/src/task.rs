@@ -25,15 +25,9 @@ pub(crate) struct Task<'a> {
 impl<'a> Task<'a> {
     /// An all-reduce of one byte, in place.
     pub fn any_bits(ranks: usize, byte: &'a [Region<'a>; 1]) -> Self {
-        let (plan, reducer) =
-            (Plan::all_reduce(ranks).with(Blocks::Equal(1)), Reduce::<u8>::erase(Reduction::BitOr));
-        Self {
-            plan,
-            inputs: byte,
-            outputs: byte,
-            element: Element::of::<u8>(),
-            reducer: Some(reducer),
-        }
+        let (plan, element) = (Plan::all_reduce(ranks).with(Blocks::Equal(1)), Element::of::<u8>());
+        let reducer = Reduce::<u8>::erase(Reduction::BitOr, element);
+        Self { plan, inputs: byte, outputs: byte, element, reducer: Some(reducer) }
     }
 }
 

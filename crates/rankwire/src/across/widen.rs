@@ -63,10 +63,10 @@ impl Widening {
             if self.reduction == Reduction::Product { Reduction::Product } else { Reduction::Sum };
         let (element, reducer) = match self.kind {
             Kind::F16 | Kind::Bf16 | Kind::F32 => {
-                (Element::of::<f32>(), Reduce::<f32>::erase(plain))
+                (Element::of::<f32>(), Reduce::<f32>::erase(plain, Element::of::<f32>()))
             }
-            Kind::F64 => (Element::of::<f64>(), Reduce::<f64>::erase(plain)),
-            _ => (Element::of::<i64>(), Reduce::<i64>::erase(plain)),
+            Kind::F64 => (Element::of::<f64>(), Reduce::<f64>::erase(plain, Element::of::<f64>())),
+            _ => (Element::of::<i64>(), Reduce::<i64>::erase(plain, Element::of::<i64>())),
         };
         let (mut held, mut inputs, mut outputs) =
             (SmallVec::<[Temporary; 2]>::new(), Vec::new(), Vec::new());

@@ -38,9 +38,11 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
+// SAFETY: this only tries to load the driver's library.
+static HAS_DRIVER: LazyLock<bool> = LazyLock::new(|| unsafe { sys::is_culib_present() });
+
 static DEVICES: LazyLock<Result<Vec<Device>, String>> = LazyLock::new(|| {
-    // SAFETY: this only tries to load the driver's library.
-    if !unsafe { sys::is_culib_present() } {
+    if !*HAS_DRIVER {
         return Err("the NVIDIA driver (libcuda.so.1) is not installed".into());
     }
     match list_devices() {
@@ -48,6 +50,10 @@ static DEVICES: LazyLock<Result<Vec<Device>, String>> = LazyLock::new(|| {
         listed => listed.map_err(|error| error.to_string()),
     }
 });
+
+fn devices() -> Result<&'static [Device]> {
+    DEVICES.as_deref().map_err(|reason| Error::NoGpu(reason.clone()))
+}
 
 fn list_devices() -> Result<Vec<Device>> {
     let describe = |ordinal: i32, count: i32| {
@@ -81,16 +87,15 @@ fn list_devices() -> Result<Vec<Device>> {
 impl Gpu {
     /// Every GPU that this process sees, by ordinal. If there is none, the error says why.
     pub fn all() -> Result<Vec<Self>> {
-        let devices = DEVICES.as_ref().map_err(|reason| Error::NoGpu(reason.clone()))?;
-        Ok(devices.iter().map(Self).collect())
+        Ok(devices()?.iter().map(Self).collect())
     }
 
     /// The GPU with this ordinal.
     pub fn get(ordinal: usize) -> Result<Self> {
-        let all = Self::all()?;
+        let all = devices()?;
         let missing =
             || Error::NoGpu(format!("there is no GPU {ordinal} among the {} visible", all.len()));
-        all.get(ordinal).copied().ok_or_else(missing)
+        all.get(ordinal).map(Self).ok_or_else(missing)
     }
 
     /// The GPU of this thread's current context, if it has one.
@@ -266,10 +271,13 @@ impl Gpu {
         }
     }
 
-    /// The GPU whose own memory holds `address`, if any.
+    /// The GPU whose own memory holds `address`, if any. This does not start CUDA.
+    #[inline]
     pub(crate) fn holding(address: u64) -> Result<Option<Self>> {
         use sys::CUpointer_attribute as Pointer;
-        let all = Self::all()?;
+        if !*HAS_DRIVER {
+            return Ok(None);
+        }
         let mut asked = [
             Pointer::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             Pointer::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
@@ -277,13 +285,16 @@ impl Gpu {
         let (mut kind, mut ordinal) = (0u32, 0u32);
         let mut answers = [(&raw mut kind).cast(), (&raw mut ordinal).cast()];
         // SAFETY: both attributes are 32 bits wide. The address is only looked up.
-        unsafe {
-            driver!(cuPointerGetAttributes(2, asked.as_mut_ptr(), answers.as_mut_ptr(), address))?
+        let status = unsafe {
+            sys::cuPointerGetAttributes(2, asked.as_mut_ptr(), answers.as_mut_ptr(), address)
         };
-        Ok(all
-            .get(ordinal as usize)
-            .copied()
-            .filter(|_| kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32))
+        // It knows any address, and so fails only if CUDA is not running.
+        if status != sys::CUresult::CUDA_SUCCESS
+            || kind != sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32
+        {
+            return Ok(None);
+        }
+        Self::get(ordinal as usize).map(Some)
     }
 }
 

@@ -46,7 +46,7 @@ impl Group {
         self.exact(Operation::ExactDot, a.region(), Some(b.region()), stream)
     }
 
-    fn exact<T: Real>(
+    pub(crate) fn exact<T: Real>(
         &mut self,
         operation: Operation,
         a: Region,

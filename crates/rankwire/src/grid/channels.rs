@@ -22,7 +22,7 @@ impl Grid {
         data: &(impl Data<Item = T> + ?Sized),
         span: impl Into<Span>,
     ) -> Result<Sender<T>> {
-        Sender::declare(group, self.peer(group, toward, tag, 1)?, data.region(), span.into())
+        Sender::declare(group, self.peer(group, toward, tag, 1)?, data, span.into())
     }
 
     /// As [`Group::receiver`], `from` the neighbour that lies that way, which sends the opposite way.
@@ -36,7 +36,7 @@ impl Grid {
         data: &(impl Data<Item = T> + ?Sized),
         span: impl Into<Span>,
     ) -> Result<Receiver<T>> {
-        Receiver::declare(group, self.peer(group, from, tag, -1)?, data.region(), span.into())
+        Receiver::declare(group, self.peer(group, from, tag, -1)?, data, span.into())
     }
 
     /// The data travels by `displacement` times `sign`.

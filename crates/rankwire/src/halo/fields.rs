@@ -5,7 +5,7 @@ use num_complex::Complex;
 use smallvec::SmallVec;
 
 use crate::data::Region;
-use crate::element::Element;
+use crate::element::{Element, Erased, Kind};
 use crate::plan::layout::Lane;
 use crate::{Data, DataMut};
 
@@ -22,13 +22,13 @@ pub trait Additive: Pod {
 /// A lane of an [`Additive`] element.
 pub trait Scalar: crate::Number {
     #[doc(hidden)]
-    const LANE: Lane;
+    const LANE: Option<Lane>;
 }
 
 macro_rules! scalars {
     ($($type:ty: $lane:ident),+) => {$(
         impl Scalar for $type {
-            const LANE: Lane = Lane::$lane;
+            const LANE: Option<Lane> = Some(Lane::$lane);
         }
 
         impl Additive for $type {
@@ -38,6 +38,24 @@ macro_rules! scalars {
 }
 
 scalars!(i32: U32, u32: U32, i64: U64, u64: U64, f32: F32, f64: F64);
+
+impl Scalar for Erased {
+    const LANE: Option<Lane> = None;
+}
+
+impl Additive for Erased {
+    type Scalar = Self;
+}
+
+fn lane_of(element: Element) -> Option<Lane> {
+    match element.scalar {
+        Kind::I32 | Kind::U32 => Some(Lane::U32),
+        Kind::I64 | Kind::U64 => Some(Lane::U64),
+        Kind::F32 | Kind::ComplexF32 => Some(Lane::F32),
+        Kind::F64 | Kind::ComplexF64 => Some(Lane::F64),
+        _ => None,
+    }
+}
 
 impl<T: Additive, const N: usize> Additive for [T; N] {
     type Scalar = T::Scalar;
@@ -56,14 +74,21 @@ pub(super) struct Array<'a> {
 }
 
 impl<'a> Array<'a> {
-    pub fn added<T: Additive>(region: Region<'a>, shifts: Option<Region<'a>>) -> Self {
+    /// It has no lane if its type is erased, and either cannot be added or is not the shifts'.
+    pub fn added<T: Additive>(
+        field: &'a mut (impl DataMut<Item = T> + ?Sized),
+        shifts: Option<(Element, Region<'a>)>,
+    ) -> Self {
         const {
             assert!(
                 align_of::<T>() >= align_of::<T::Scalar>(),
                 "the element is not made of these numbers"
             )
         };
-        Self { region, element: Element::of::<T>(), shifts, lane: Some(T::Scalar::LANE) }
+        let (element, (other, shifts)) = (field.element(), shifts.unzip());
+        let lane = T::Scalar::LANE.or(lane_of(element));
+        let lane = lane.filter(|_| other.is_none_or(|other| other == element));
+        Self { region: field.region_mut(), element, shifts, lane }
     }
 }
 
@@ -82,8 +107,8 @@ impl<'a> Fields<'a> {
     #[inline]
     pub fn with<T: Pod>(mut self, field: &'a mut (impl DataMut<Item = T> + ?Sized)) -> Self {
         self.0.push(Array {
+            element: field.element(),
             region: field.region_mut(),
-            element: Element::of::<T>(),
             shifts: None,
             lane: None,
         });
@@ -97,7 +122,7 @@ impl<'a> Fields<'a> {
         field: &'a mut (impl DataMut<Item = T> + ?Sized),
         shifts: &'a (impl Data<Item = T> + ?Sized),
     ) -> Self {
-        self.0.push(Array::added::<T>(field.region_mut(), Some(shifts.region())));
+        self.0.push(Array::added(field, Some((shifts.element(), shifts.region()))));
         self
     }
 }

@@ -168,7 +168,7 @@ impl Halo {
         field: &mut (impl DataMut<Item = T> + ?Sized),
         stream: &Stream,
     ) -> Result<()> {
-        self.run(group, Operation::AddBack, &[Array::added::<T>(field.region_mut(), None)], stream)
+        self.run(group, Operation::AddBack, &[Array::added(field, None)], stream)
     }
 
     fn run(
@@ -293,18 +293,18 @@ impl Halo {
             _ if operation == Operation::AddBack && !self.plan.is_indexed() => {
                 "is Cartesian, and only an indexed one can add back"
             }
-            _ => return self.check_arrays(arrays),
+            _ => return self.check_arrays(arrays, operation == Operation::AddBack),
         };
         Err(Error::invalid("halo", problem))
     }
 
-    fn check_arrays(&self, arrays: &[Array]) -> Result<()> {
+    fn check_arrays(&self, arrays: &[Array], adds: bool) -> Result<()> {
         let wrong = |problem: String| Err(Error::invalid("fields", problem));
         if !(1..=MAX_FIELDS).contains(&arrays.len()) {
             return wrong(format!("has {} arrays, but needs 1 to {MAX_FIELDS}", arrays.len()));
         }
         let (cells, memory) = (self.cells(), arrays[0].region.memory());
-        for (index, &Array { region, element, shifts, .. }) in arrays.iter().enumerate() {
+        for (index, &Array { region, element, shifts, lane }) in arrays.iter().enumerate() {
             region.check()?;
             if region.len < cells || region.len > cells && !self.plan.is_indexed() {
                 return wrong(format!(
@@ -319,25 +319,21 @@ impl Halo {
                 shifts.check()?;
                 self.check_shifts(shifts.len)?;
             }
-            if memory == Memory::Gpu {
-                if self
-                    .plan
-                    .pattern
-                    .capacity
-                    .max(self.plan.frontier.longest_link())
-                    .saturating_mul(element.size)
-                    >= SCATTERED_BYTES
-                {
-                    return wrong(format!(
-                        "has ghosts of 4 GiB or more in array {index} of some rank, which is the limit on a GPU"
-                    ));
-                }
-                if let Some(other) = arrays[..index]
-                    .iter()
-                    .position(|other| other.region.overlaps(other.element, &region, element))
-                {
-                    return wrong(format!("overlap, at {other} and {index}"));
-                }
+            if lane.is_none() && (adds || shifts.is_some()) {
+                return wrong(format!(
+                    "cannot be added to in array {index}: that needs floats or integers of 32 or 64 \
+                     bits, and shifts of the same type"
+                ));
+            }
+            let longest = || self.plan.pattern.capacity.max(self.plan.frontier.longest_link());
+            if memory == Memory::Gpu && longest().saturating_mul(element.size) >= SCATTERED_BYTES {
+                return wrong(format!(
+                    "has ghosts of 4 GiB or more in array {index} of some rank, which is the limit on a GPU"
+                ));
+            }
+            let overlaps = |other: &Array| other.region.overlaps(other.element, &region, element);
+            if let Some(other) = arrays[..index].iter().position(overlaps) {
+                return wrong(format!("overlap, at {other} and {index}"));
             }
         }
         Ok(())

@@ -9,7 +9,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use multiversion::multiversion;
 
-use crate::element::Kind;
+use crate::element::{Element, Kind};
 use crate::{Locatable, Located, Number, Reduction};
 
 /// The addresses and length of one reduction. A target is either one of the sources or apart from
@@ -21,14 +21,14 @@ pub(crate) struct Lanes<'a> {
 }
 
 /// Takes a user's closure, if there is one. False if that panicked.
-type Combine = unsafe fn(*const (), &Lanes) -> bool;
+pub(crate) type Combine = unsafe fn(*const (), &Lanes) -> bool;
 
 /// How elements of type `T` are combined: a [`Reduction`], or on host memory a reference to a
 /// `Fn(T, T) -> T`. That is applied in rank order, so it need be neither commutative nor
 /// associative. All ranks must pass the same function: only that it is a custom one is checked.
 pub trait Reduce<'a, T> {
     #[doc(hidden)]
-    fn erase(self) -> Reducer<'a>;
+    fn erase(self, element: Element) -> Reducer<'a>;
 }
 
 #[derive(Clone, Copy)]
@@ -42,14 +42,14 @@ pub struct Reducer<'a> {
 
 impl<'a, T: Number> Reduce<'a, T> for Reduction {
     #[inline(always)]
-    fn erase(self) -> Reducer<'a> {
-        let combine = builtin(Kind::of::<T>(), self);
+    fn erase(self, element: Element) -> Reducer<'a> {
+        let combine = builtin(element.kind, self);
         Reducer { builtin: Some(self), combine, closure: std::ptr::null(), borrow: PhantomData }
     }
 }
 
 impl<'a, T: Pod, F: Fn(T, T) -> T> Reduce<'a, T> for &'a F {
-    fn erase(self) -> Reducer<'a> {
+    fn erase(self, _: Element) -> Reducer<'a> {
         // SAFETY: `Reducer::apply` passes the closure back, and its caller vouches for the lanes.
         let combine: Combine = |closure, lanes| unsafe {
             let merge = &*closure.cast::<F>();
@@ -58,16 +58,17 @@ impl<'a, T: Pod, F: Fn(T, T) -> T> Reduce<'a, T> for &'a F {
             }))
             .is_ok()
         };
-        Reducer {
-            builtin: None,
-            combine: Some(combine),
-            closure: std::ptr::from_ref(self).cast(),
-            borrow: PhantomData,
-        }
+        Reducer::custom(self, combine)
     }
 }
 
-impl Reducer<'_> {
+impl<'a> Reducer<'a> {
+    /// `combine` is given the address of `closure`.
+    pub(crate) fn custom<F>(closure: &'a F, combine: Combine) -> Self {
+        let closure = std::ptr::from_ref(closure).cast();
+        Self { builtin: None, combine: Some(combine), closure, borrow: PhantomData }
+    }
+
     #[inline]
     pub(crate) fn applies(&self) -> bool {
         self.combine.is_some()

@@ -8,7 +8,7 @@ mod combine;
 mod exchange;
 pub(crate) mod layout;
 
-use combine::Lanes;
+pub(crate) use combine::Lanes;
 pub use combine::{Reduce, Reducer};
 pub(crate) use exchange::HostHalo;
 use smallvec::SmallVec;

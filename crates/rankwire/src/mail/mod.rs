@@ -73,8 +73,8 @@ pub(crate) struct Parcel<'a> {
 
 impl<'a> Parcel<'a> {
     #[inline]
-    pub fn whole<T: 'static>(region: Region<'a>) -> Self {
-        Self { region, layout: Layout::DENSE, count: region.len, element: Element::of::<T>() }
+    pub fn whole(element: Element, region: Region<'a>) -> Self {
+        Self { region, layout: Layout::DENSE, count: region.len, element }
     }
 
     fn bytes(&self) -> usize {
@@ -96,13 +96,13 @@ pub(crate) struct Mail {
     /// Its place at the board.
     pub rank: usize,
     pub roster: Arc<Roster>,
-    group_rank: usize,
+    pub group_rank: usize,
     line: Option<Arc<Line>>,
     ferry: Mutex<Option<Arc<Ferry>>>,
     pub gpu: Arc<GpuChoice>,
     group: u64,
     crowded: bool,
-    process: Arc<Process>,
+    pub process: Arc<Process>,
     /// Each stream that has work on messages holds on to it.
     state: Arc<Mutex<State>>,
     streams: Mutex<Streams>,
@@ -183,6 +183,12 @@ impl Mail {
         let mut state = self.lock();
         (state.timeout, state.switches) = (seat.timeout, seat.switches);
         self.line.iter().for_each(|line| line.follow(seat));
+    }
+
+    /// Gives another seat those settings.
+    pub fn pass_on(&self, seat: &mut Seat) {
+        let state = self.lock();
+        (seat.crowded, seat.timeout, seat.switches) = (self.crowded, state.timeout, state.switches);
     }
 
     /// Fails if the group cannot carry messages.

@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::iter::once;
-use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
@@ -25,7 +24,7 @@ impl Mail {
         claim: Claim,
         parcel: &Parcel,
         stream: &Stream,
-        site: Option<&Location>,
+        site: Option<&str>,
     ) -> Result<()> {
         let _span = self.span(Operation::Receive, parcel, claim.from);
         let queue = self.admit(claim.from, parcel, stream)?;

@@ -2,7 +2,24 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
+
+use crate::{Error, Result};
+
+/// How often a wait asks whether it has been interrupted.
+pub(crate) const ASK_EVERY: Duration = Duration::from_millis(50);
+static INTERRUPT: OnceLock<fn() -> bool> = OnceLock::new();
+
+/// Has every long wait of this process call `is_interrupted` on its own thread, 20 times a second.
+/// If that is true, the call fails and its group stops. Only the first function that is set counts.
+pub fn set_interrupt(is_interrupted: fn() -> bool) {
+    let _ = INTERRUPT.set(is_interrupted);
+}
+
+pub(crate) fn is_interrupted() -> bool {
+    INTERRUPT.get().is_some_and(|is_interrupted| is_interrupted())
+}
 
 /// What a rank is waiting for.
 pub(crate) struct Wait {
@@ -35,23 +52,34 @@ pub(crate) struct Patience {
     started: Instant,
     timeout: Option<Duration>,
     report_after: Option<Duration>,
+    ask_at: Duration,
 }
 
 impl Patience {
     pub fn new(timeout: Option<Duration>, report_after: Option<Duration>) -> Self {
-        Self { started: Instant::now(), timeout, report_after }
+        Self { started: Instant::now(), timeout, report_after, ask_at: ASK_EVERY }
     }
 
     pub fn waited(&self) -> Duration {
         self.started.elapsed()
     }
 
-    /// How long the waiter may sleep before it asks again, or else the text of its timeout.
-    /// `waiting` describes the wait, as in "in barrier() for rank 2".
-    pub fn check(&mut self, rank: usize, waiting: impl Fn() -> String) -> Result<Duration, String> {
+    /// How long the waiter may sleep before it asks again, unless it is to give up. `waiting`
+    /// describes the wait, as in "in barrier() for rank 2".
+    pub fn check(&mut self, rank: usize, waiting: impl Fn() -> String) -> Result<Duration> {
         let waited = self.waited();
         if let Some(timeout) = self.timeout.filter(|&timeout| waited >= timeout) {
-            return Err(format!("after waiting {timeout:?} {}", waiting()));
+            let waiting = format!("after waiting {timeout:?} {}", waiting());
+            return Err(Error::Timeout { rank, waiting });
+        }
+        if waited >= self.ask_at {
+            self.ask_at = waited + ASK_EVERY;
+            if is_interrupted() {
+                return Err(Error::Failed {
+                    rank,
+                    reason: format!("it was interrupted {}", waiting()),
+                });
+            }
         }
         if let Some(limit) = self.report_after.take_if(|limit| waited >= *limit) {
             // One write, so that the lines of different ranks do not mix.
@@ -59,7 +87,8 @@ impl Patience {
             let _ = std::io::stderr().write_all(line.as_bytes());
         }
         let deadlines = [self.timeout, self.report_after].into_iter().flatten();
-        Ok(deadlines.map(|deadline| deadline - waited).fold(Duration::from_secs(1), Duration::min))
+        let longest = if INTERRUPT.get().is_some() { ASK_EVERY } else { Duration::from_secs(1) };
+        Ok(deadlines.map(|deadline| deadline - waited).fold(longest, Duration::min))
     }
 
     /// As in "rank 2" or "ranks 1, 3".

@@ -181,9 +181,7 @@ impl Process {
             while !Link::try_send(&socket, label, takers, descriptor)? {
                 let (rank, peer) = (label.owner as usize, self.shared.ranks[process].start);
                 let waiting = || self.explain(Wait::on("to pass shared memory to", [peer]));
-                patience
-                    .check(rank, waiting)
-                    .map_err(|waiting| Error::Timeout { rank, waiting })?;
+                patience.check(rank, waiting)?;
                 std::thread::sleep((patience.waited() / 8).min(Duration::from_millis(100)));
             }
         }

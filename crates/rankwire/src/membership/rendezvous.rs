@@ -4,7 +4,7 @@
 //! greeting with the job's key; a connection that never sends the right one is never waited for.
 //! No process is a hub, so any of them can leave without blinding the others.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -78,11 +78,12 @@ pub(super) fn connect_all(
 
 impl Rendezvous<'_> {
     fn run(&mut self, settings: &Settings) -> Result<()> {
-        // A program can form one world after another.
-        static WORLDS: AtomicUsize = AtomicUsize::new(0);
-        // In a cluster, each has a key of its own.
-        let job = self.job;
-        let world = if self.first_ranks.is_some() { 0 } else { WORLDS.fetch_add(1, Relaxed) };
+        // A program can form one world after another. In a cluster, each has a key of its own.
+        static KEYS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+        let (job, mut keys) = (self.job, KEYS.lock().unwrap());
+        let world = keys.iter().filter(|&key| *key == job.key).count();
+        keys.extend(self.first_ranks.is_none().then(|| job.key.clone()));
+        drop(keys);
         let address = |process: usize| job.address(format_args!("{world}/{process}"));
         let listener = Socket::listen(&address(job.process))?;
         // A cluster's processes are all here, so one that stays away has failed.
@@ -115,7 +116,7 @@ impl Rendezvous<'_> {
                 let ranks = awaited.iter().map(|&process| self.first_rank(process));
                 format!("in join() for {}", Patience::name_ranks(ranks))
             };
-            patience.check(rank, waiting).map_err(|waiting| Error::Timeout { rank, waiting })?;
+            patience.check(rank, waiting)?;
             // Nothing announces a new listener, so look again after a growing pause.
             let pause = patience.waited() / 8;
             self.sleep(

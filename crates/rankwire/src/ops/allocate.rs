@@ -22,12 +22,12 @@ impl Group {
     /// [leaders](Self::leaders), that buffer has the addresses of the leader's, if the leader is a
     /// thread of the same process. They are null otherwise.
     pub fn alloc<T: Pod>(&mut self, memory: Memory, len: usize) -> Result<Buffer<T>> {
-        self.allocate(Operation::Alloc, memory, len)
+        self.allocate(Operation::Alloc, Element::of::<T>(), memory, len)
     }
 
     /// As [`alloc`](Self::alloc) with the same `len` on all ranks, which saves agreeing on one.
     pub fn alloc_equal<T: Pod>(&mut self, memory: Memory, len: usize) -> Result<Buffer<T>> {
-        self.allocate(Operation::AllocEqual, memory, len)
+        self.allocate(Operation::AllocEqual, Element::of::<T>(), memory, len)
     }
 
     /// Sets this rank's length to `len`. If any rank's is past the capacity, that becomes the
@@ -51,7 +51,7 @@ impl Group {
     }
 
     /// Counts an allocating call, and tells guests when it is over.
-    pub(super) fn counted<R>(&mut self, call: impl FnOnce(&mut Self) -> R) -> R {
+    pub(crate) fn counted<R>(&mut self, call: impl FnOnce(&mut Self) -> R) -> R {
         self.allocations += 1;
         let outcome = call(self);
         if let Some(ledger) = self.ledger.as_ref().filter(|_| self.is_member()) {
@@ -60,9 +60,10 @@ impl Group {
         outcome
     }
 
-    fn allocate<T: Pod>(
+    pub(crate) fn allocate<T: Pod>(
         &mut self,
         operation: Operation,
+        element: Element,
         memory: Memory,
         len: usize,
     ) -> Result<Buffer<T>> {
@@ -80,14 +81,15 @@ impl Group {
             };
             let (backing, len, capacity) = match &mut group.member()? {
                 Some(member) => member
-                    .allocate(operation, Element::of::<T>(), memory, len)
+                    .allocate(operation, element, memory, len)
                     .map(|(backing, capacity)| (backing, len, capacity))?,
                 None => (Backing::Guest { after_calls: number }, 0, 0),
             };
             Ok(Buffer {
                 storage: Storage::new(identity, memory, backing, capacity),
                 len,
-                element: PhantomData,
+                element,
+                item: PhantomData,
             })
         })
     }
@@ -156,7 +158,7 @@ impl Member {
         factor: f64,
     ) -> Result<()> {
         let Storage { identity, .. } = &buffer.storage;
-        let call = Call::new(operation).of(Element::of::<T>()).buffer(identity.number);
+        let call = Call::new(operation).of(buffer.element).buffer(identity.number);
         let equal = operation == Operation::GrowEqual;
         self.seat.enter(if equal { call.count(len) } else { call })?;
         let asked = match factor {
@@ -170,7 +172,7 @@ impl Member {
         if !(equal && asked.is_ok() && len <= buffer.capacity()) {
             let [needed, wanted] = self.maximum(asked)?;
             if needed > buffer.capacity() {
-                self.enlarge(&mut buffer.storage, size_of::<T>(), wanted)?;
+                self.enlarge(&mut buffer.storage, buffer.element.size, wanted)?;
             }
         }
         buffer.len = len;

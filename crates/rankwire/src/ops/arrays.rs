@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::{Collective, Root};
 use crate::call::Operation;
 use crate::data::Region;
+use crate::element::Element;
 use crate::gpu::{Fan, Role};
 use crate::member::Member;
 use crate::plan::Blocks;
@@ -28,7 +29,7 @@ impl Group {
         streams: &[&Stream],
     ) -> Result<()> {
         let Some(member) = &mut self.member()? else { return Ok(()) };
-        let first = Collective::in_place::<T>(Operation::BroadcastArrays, Region::EMPTY);
+        let first = without_arrays(Operation::BroadcastArrays, arrays);
         member.run_arrays(first, regions(arrays), Some(root), streams)
     }
 
@@ -41,10 +42,18 @@ impl Group {
         streams: &[&Stream],
     ) -> Result<()> {
         let Some(member) = &mut self.member()? else { return Ok(()) };
-        let first = Collective::in_place::<T>(Operation::AllReduceArrays, Region::EMPTY)
-            .reducing(reduction);
+        let first = without_arrays(Operation::AllReduceArrays, arrays).reducing(reduction);
         member.run_arrays(first, regions(arrays), None, streams)
     }
+}
+
+fn without_arrays<'a, T: Pod>(
+    operation: Operation,
+    arrays: &[impl DataMut<Item = T>],
+) -> Collective<'a> {
+    let first = arrays.first().map_or(Element::of::<T>(), |array| array.element());
+    let unchecked = arrays.iter().map(|array| array.element()).find(|&other| other != first);
+    Collective { unchecked, ..Collective::new(operation, first, Region::EMPTY, Region::EMPTY) }
 }
 
 fn regions(arrays: &mut [impl DataMut]) -> SmallVec<[Region<'_>; 4]> {
@@ -114,6 +123,7 @@ fn check_arrays(
     if !(1..=MAX_BATCH).contains(&each) {
         return wrong(format!("has {each} arrays, but needs 1 to {MAX_BATCH}"));
     }
+    collective.unchecked.map_or(Ok(()), |other| other.check("arrays", element))?;
     for (index, array) in arrays.iter().enumerate() {
         array.check()?;
         if array.len != arrays[0].len || array.memory() != arrays[0].memory() {

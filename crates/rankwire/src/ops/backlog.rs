@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
 use crate::member::Member;
-use crate::membership::Generation;
+use crate::membership::{ASK_EVERY, Generation, is_interrupted};
 use crate::net::{Wire, leave_transfers_to_others};
 use crate::sync::call_back;
 use crate::{Error, Result};
@@ -133,7 +133,14 @@ impl Backlog {
             }
             state = self.lock()?;
             if !called_back && state.member.is_none() && state.finished < number {
-                state = self.helper_finished.wait(state).unwrap();
+                drop(self.helper_finished.wait_timeout(state, ASK_EVERY).unwrap());
+                if is_interrupted() {
+                    return Err(Error::invalid(
+                        "request",
+                        "is still running: the wait was interrupted",
+                    ));
+                }
+                state = self.lock()?;
             }
         }
         Ok(state)

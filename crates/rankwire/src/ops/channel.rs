@@ -1,18 +1,18 @@
 //! Persistent one-way links between two ranks.
 
 use std::marker::PhantomData;
-use std::panic::Location;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 
 use super::span::{Fitted, Span};
+use crate::bindings::call_site;
 use crate::cuda::Queue;
 use crate::data::Region;
 use crate::element::Element;
 use crate::mail::{Aim, Claim, Mail, Parcel, Tag, Target};
 use crate::sync::Token;
-use crate::{Data, DataMut, Error, Event, GpuSlice, Group, Memory, Result, Stream};
+use crate::{Data, DataMut, Error, Event, Group, Memory, Result, Stream};
 
 /// Who is at the other end of a channel.
 #[derive(Clone, Copy)]
@@ -39,25 +39,25 @@ struct End {
     element: Element,
     memory: Memory,
     span: Fitted,
-    site: &'static Location<'static>,
+    site: Arc<str>,
 }
 
 impl End {
     /// Also gives the number of its first message.
     #[track_caller]
-    fn declare<T: Pod>(
+    fn declare(
         group: &Group,
         peer: Peer,
         sends: bool,
-        array: &Region,
+        (element, array): (Element, &Region),
         span: Span,
     ) -> Result<(Self, u64)> {
         let (mail, tag) = (Arc::clone(group.mail()?), Tag(1 << 63 | peer.tag));
-        let (element, memory, site) = (Element::of::<T>(), array.memory(), Location::caller());
+        let (memory, site) = (array.memory(), &call_site());
         let span = Self::fit(&mail, array, element, span, site)?;
         let other = peer.rank.map(|rank| mail.find_peer(if sends { "to" } else { "from" }, rank));
         let other = other.transpose().map_err(|error| at(site, error))?;
-        let end = Self { mail, peer: other, tag, element, memory, span, site };
+        let end = Self { mail, peer: other, tag, element, memory, span, site: Arc::clone(site) };
         let Some(other) = other else { return Ok((end, 0)) };
         let in_use = || {
             at(
@@ -79,7 +79,7 @@ impl End {
         array: &Region,
         element: Element,
         span: Span,
-        site: &Location,
+        site: &str,
     ) -> Result<Fitted> {
         mail.check().and(array.check())?;
         if array.gpu().is_some() {
@@ -89,14 +89,16 @@ impl End {
     }
 
     #[track_caller]
-    fn resize(&mut self, array: &Region, span: Span) -> Result<()> {
-        self.span = Self::fit(&self.mail, array, self.element, span, Location::caller())?;
-        (self.memory, self.site) = (array.memory(), Location::caller());
+    fn resize(&mut self, data: &(impl Data + ?Sized), span: Span) -> Result<()> {
+        let (array, site) = (&data.region(), call_site());
+        self.span = Self::fit(&self.mail, array, data.element(), span, &site)?;
+        (self.element, self.memory, self.site) = (data.element(), array.memory(), site);
         Ok(())
     }
 
     #[inline]
-    fn parcel<'a>(&'a self, region: Region<'a>) -> Result<Parcel<'a>> {
+    fn parcel<'a>(&'a self, element: Element, region: Region<'a>) -> Result<Parcel<'a>> {
+        element.check("data", self.element).map_err(|error| at(&self.site, error))?;
         let Fitted { ref layout, count, end } = self.span;
         let problem = match () {
             () if region.len < end => {
@@ -107,12 +109,12 @@ impl End {
             }
             () => return Ok(Parcel { region, layout, count, element: self.element }),
         };
-        Err(at(self.site, Error::invalid("data", problem)))
+        Err(at(&self.site, Error::invalid("data", problem)))
     }
 }
 
 #[cold]
-fn at(site: &Location, error: Error) -> Error {
+fn at(site: &str, error: Error) -> Error {
     match error {
         Error::Invalid { argument, problem } => {
             Error::invalid(argument, format_args!("{problem}, for the channel declared at {site}"))
@@ -132,7 +134,7 @@ impl Group {
         data: &(impl Data<Item = T> + ?Sized),
         span: impl Into<Span>,
     ) -> Result<Sender<T>> {
-        Sender::declare(self, Peer::of(to, tag), data.region(), span.into())
+        Sender::declare(self, Peer::of(to, tag), data, span.into())
     }
 
     /// Declares the receiving end of a channel from rank `from`. If `data` is a GPU buffer, a sender
@@ -145,7 +147,7 @@ impl Group {
         data: &(impl Data<Item = T> + ?Sized),
         span: impl Into<Span>,
     ) -> Result<Receiver<T>> {
-        Receiver::declare(self, Peer::of(from, tag), data.region(), span.into())
+        Receiver::declare(self, Peer::of(from, tag), data, span.into())
     }
 }
 
@@ -158,8 +160,14 @@ pub struct Sender<T> {
 
 impl<T: Pod> Sender<T> {
     #[track_caller]
-    pub(crate) fn declare(group: &Group, peer: Peer, array: Region, span: Span) -> Result<Self> {
-        let (end, number) = End::declare::<T>(group, peer, true, &array, span)?;
+    pub(crate) fn declare(
+        group: &Group,
+        peer: Peer,
+        data: &(impl Data + ?Sized),
+        span: Span,
+    ) -> Result<Self> {
+        let (end, number) =
+            End::declare(group, peer, true, (data.element(), &data.region()), span)?;
         Ok(Self { end, aim: Aim::new(number, peer.second_way), element: PhantomData })
     }
 
@@ -170,14 +178,14 @@ impl<T: Pod> Sender<T> {
         data: &(impl Data<Item = T> + ?Sized),
         span: impl Into<Span>,
     ) -> Result<()> {
-        self.end.resize(&data.region(), span.into())
+        self.end.resize(data, span.into())
     }
 
     /// Sends the span of `data`, without waiting for the receiver. `data` is free again on return,
     /// or for the stream's later work.
     #[inline]
     pub fn start(&mut self, data: &(impl Data<Item = T> + ?Sized), stream: &Stream) -> Result<()> {
-        let (end, parcel) = (&self.end, self.end.parcel(data.region())?);
+        let (end, parcel) = (&self.end, self.end.parcel(data.element(), data.region())?);
         if let Some(to) = end.peer {
             end.mail.send(to, end.tag, &parcel, stream, Some(&mut self.aim))?;
             self.aim.number += 1;
@@ -264,8 +272,14 @@ pub struct Receiver<T> {
 
 impl<T: Pod> Receiver<T> {
     #[track_caller]
-    pub(crate) fn declare(group: &Group, peer: Peer, array: Region, span: Span) -> Result<Self> {
-        let (end, number) = End::declare::<T>(group, peer, false, &array, span)?;
+    pub(crate) fn declare(
+        group: &Group,
+        peer: Peer,
+        data: &(impl Data + ?Sized),
+        span: Span,
+    ) -> Result<Self> {
+        let array = data.region();
+        let (end, number) = End::declare(group, peer, false, (data.element(), &array), span)?;
         let mut receiver = Self { end, number, target: None, started: None, element: PhantomData };
         receiver.invite_to_buffer(&array);
         Ok(receiver)
@@ -294,13 +308,13 @@ impl<T: Pod> Receiver<T> {
         match self.started {
             None => Ok(()),
             Some(_) => Err(at(
-                self.end.site,
+                &self.end.site,
                 Error::invalid("receiver", "has been started and not waited for"),
             )),
         }
     }
 
-    /// Lets the sender write straight into the caller's own memory, as it does into a buffer.
+    /// Lets the sender write straight into the caller's own GPU memory, as it does into a buffer.
     /// Between processes, that must be from `cudaMalloc`.
     ///
     /// A thread of this process on another GPU cannot, and its messages take one more copy.
@@ -308,10 +322,12 @@ impl<T: Pod> Receiver<T> {
     /// # Safety
     /// The allocation must not be freed until both ends of the channel have been dropped, and both
     /// ranks have synchronised.
-    pub unsafe fn register(&mut self, data: &GpuSlice<T>) -> Result<()> {
-        let array = crate::data::Sealed::region(data);
-        self.check_idle().and(self.end.mail.check()).and(self.end.parcel(array).map(drop))?;
-        self.invite(&array).map_err(|error| at(self.end.site, error))
+    pub unsafe fn register(&mut self, data: &impl DataMut<Item = T>) -> Result<()> {
+        let array = data.region();
+        self.check_idle()
+            .and(self.end.mail.check())
+            .and(self.end.parcel(data.element(), array).map(drop))?;
+        self.invite(&array).map_err(|error| at(&self.end.site, error))
     }
 
     /// Changes the span or the array, for the receives that start from now on. Not collective.
@@ -322,7 +338,7 @@ impl<T: Pod> Receiver<T> {
         span: impl Into<Span>,
     ) -> Result<()> {
         self.check_idle()?;
-        self.end.resize(&data.region(), span.into())?;
+        self.end.resize(data, span.into())?;
         self.invite_to_buffer(&data.region());
         Ok(())
     }
@@ -338,7 +354,7 @@ impl<T: Pod> Receiver<T> {
         stream: &Stream,
     ) -> Result<()> {
         self.check_idle()?;
-        let (end, parcel) = (&self.end, self.end.parcel(data.region_mut())?);
+        let (end, parcel) = (&self.end, self.end.parcel(data.element(), data.region_mut())?);
         let target =
             self.target.as_mut().filter(|target| Some(target.0) == Invited::to(&parcel.region));
         let queue =
@@ -355,7 +371,7 @@ impl<T: Pod> Receiver<T> {
     fn started(&self) -> Result<&Started> {
         self.started
             .as_ref()
-            .ok_or_else(|| at(self.end.site, Error::invalid("receiver", "has not been started")))
+            .ok_or_else(|| at(&self.end.site, Error::invalid("receiver", "has not been started")))
     }
 
     /// Whether [`wait`](Self::wait) would return without waiting for the sender.
@@ -373,15 +389,16 @@ impl<T: Pod> Receiver<T> {
         data: &mut (impl DataMut<Item = T> + ?Sized),
         stream: &Stream,
     ) -> Result<()> {
-        let (started, parcel) = (self.started()?, self.end.parcel(data.region_mut())?);
+        let (started, parcel) =
+            (self.started()?, self.end.parcel(data.element(), data.region_mut())?);
         if started.address != parcel.region.start as usize {
             return Err(at(
-                self.end.site,
+                &self.end.site,
                 Error::invalid("data", "is not the array that the receive was started with"),
             ));
         }
         if let Some(claim) = started.claim {
-            self.end.mail.receive(claim, &parcel, stream, Some(self.end.site))?;
+            self.end.mail.receive(claim, &parcel, stream, Some(&self.end.site))?;
         }
         (self.started, self.number) = (None, self.number + 1);
         self.target.iter_mut().for_each(|target| target.1.forget_offer());

@@ -141,8 +141,19 @@ impl Collective<'_> {
         }
         self.input.check()?;
         self.output.check()?;
-        // Borrowing keeps host memory apart.
-        if self.memory() == Memory::Gpu { self.check_on_gpu(rank, pattern) } else { Ok(()) }
+        if let Some(element) = self.unchecked {
+            element.check("output", self.element)?;
+        }
+        if self.memory() == Memory::Gpu {
+            self.check_on_gpu(rank, pattern)?;
+        }
+        if self.may_overlap() { self.check_apart(rank, pattern) } else { Ok(()) }
+    }
+
+    /// Borrowing keeps typed host memory apart.
+    #[inline(always)]
+    pub(super) fn may_overlap(&self) -> bool {
+        self.unchecked.is_some() || self.memory() == Memory::Gpu
     }
 
     fn check_on_gpu(&self, rank: usize, pattern: &Plan) -> Result<()> {
@@ -157,11 +168,16 @@ impl Collective<'_> {
                 ));
             }
         }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn check_apart(&self, rank: usize, pattern: &Plan) -> Result<()> {
         let in_place =
             pattern.is_divisible() && !self.varies() && self.input.start == self.output.start;
-        if sends
-            && receives
-            && !in_place
+        if !in_place
+            && pattern.sends(rank)
+            && pattern.receives(rank)
             && self.input.overlaps(self.element, &self.output, self.element)
         {
             return Err(Error::invalid("output", "overlaps `input`"));

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use crate::call::Operation;
 use crate::data::Region;
-use crate::element::Element;
+use crate::element::{Element, is_erased};
 use crate::host::Reducer;
 use crate::{Data, DataMut, Group, Reduce, Result, Stream};
 
@@ -15,6 +15,8 @@ use crate::{Data, DataMut, Group, Reduce, Result, Stream};
 pub struct Collective<'a> {
     pub(super) operation: Operation,
     pub(super) element: Element,
+    /// The output's, if types are erased: then no compiler has compared them, or kept arrays apart.
+    pub(super) unchecked: Option<Element>,
     pub(super) input: Region<'a>,
     pub(super) output: Region<'a>,
     pub(super) reducer: Option<Reducer<'a>>,
@@ -39,17 +41,26 @@ impl From<usize> for Root {
     }
 }
 
+macro_rules! input {
+    () => { &'a (impl Data<Item = T> + ?Sized) };
+}
+
+macro_rules! output {
+    () => { &'a mut (impl DataMut<Item = T> + ?Sized) };
+}
+
 impl<'a> Collective<'a> {
     #[inline(always)]
-    pub(super) fn new<T: 'static>(
+    pub(super) fn new(
         operation: Operation,
+        element: Element,
         input: Region<'a>,
         output: Region<'a>,
     ) -> Self {
-        let element = Element::of::<T>();
         Self {
             operation,
             element,
+            unchecked: None,
             input,
             output,
             reducer: None,
@@ -60,13 +71,22 @@ impl<'a> Collective<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn in_place<T: 'static>(operation: Operation, data: Region<'a>) -> Self {
-        Self::new::<T>(operation, data, data)
+    fn between<T: Pod>(operation: Operation, input: input!(), output: output!()) -> Self {
+        let unchecked = is_erased::<T>().then(|| output.element());
+        let collective = Self::new(operation, input.element(), input.region(), output.region_mut());
+        Self { unchecked, ..collective }
+    }
+
+    #[inline(always)]
+    fn in_place<T: Pod>(operation: Operation, data: output!()) -> Self {
+        let (element, region) = (data.element(), data.region_mut());
+        let unchecked = is_erased::<T>().then_some(element);
+        Self { unchecked, ..Self::new(operation, element, region, region) }
     }
 
     #[inline(always)]
     pub(super) fn reducing<T>(self, reduction: impl Reduce<'a, T>) -> Self {
-        Self { reducer: Some(reduction.erase()), ..self }
+        Self { reducer: Some(reduction.erase(self.element)), ..self }
     }
 
     #[inline(always)]
@@ -81,14 +101,6 @@ impl<'a> Collective<'a> {
     ) -> Self {
         Self { send_counts, receive_counts, ..self }
     }
-}
-
-macro_rules! input {
-    () => { &'a (impl Data<Item = T> + ?Sized) };
-}
-
-macro_rules! output {
-    () => { &'a mut (impl DataMut<Item = T> + ?Sized) };
 }
 
 macro_rules! collectives {
@@ -111,81 +123,81 @@ macro_rules! collectives {
 collectives! {
     /// Copies the root's `data` to every other rank's.
     fn broadcast(data: output!(), root: impl Into<Root>) {
-        Self::in_place::<T>(Operation::Broadcast, data.region_mut()).rooted(root)
+        Self::in_place(Operation::Broadcast, data).rooted(root)
     }
 
     /// Replaces each element of `data` by its reduction over all ranks.
     fn all_reduce(data: output!(), reduction: impl Reduce<'a, T>) {
-        Self::in_place::<T>(Operation::AllReduce, data.region_mut()).reducing(reduction)
+        Self::in_place(Operation::AllReduce, data).reducing(reduction)
     }
 
     /// As `all_reduce`, from `input` to an `output` of the same length.
     fn all_reduce_into(input: input!(), output: output!(), reduction: impl Reduce<'a, T>) {
-        Self::new::<T>(Operation::AllReduce, input.region(), output.region_mut()).reducing(reduction)
+        Self::between(Operation::AllReduce, input, output).reducing(reduction)
     }
 
     /// As `all_reduce`, but only the root's `data` changes.
     fn reduce(data: output!(), reduction: impl Reduce<'a, T>, root: usize) {
-        Self::in_place::<T>(Operation::Reduce, data.region_mut()).reducing(reduction).rooted(root)
+        Self::in_place(Operation::Reduce, data).reducing(reduction).rooted(root)
     }
 
     /// As `all_reduce_into`, but only the root's `output` is written.
     fn reduce_into(input: input!(), output: output!(), reduction: impl Reduce<'a, T>, root: usize) {
-        Self::new::<T>(Operation::Reduce, input.region(), output.region_mut()).reducing(reduction).rooted(root)
+        Self::between(Operation::Reduce, input, output).reducing(reduction).rooted(root)
     }
 
     /// Reduces `input`, which holds an output-sized block for each rank, and gives rank `r` block `r`.
     fn reduce_scatter(input: input!(), output: output!(), reduction: impl Reduce<'a, T>) {
-        Self::new::<T>(Operation::ReduceScatter, input.region(), output.region_mut()).reducing(reduction)
+        Self::between(Operation::ReduceScatter, input, output).reducing(reduction)
     }
 
     /// Gives rank `r` the reduction of the inputs of ranks `0..=r`.
     fn scan(input: input!(), output: output!(), reduction: impl Reduce<'a, T>) {
-        Self::new::<T>(Operation::Scan, input.region(), output.region_mut()).reducing(reduction)
+        Self::between(Operation::Scan, input, output).reducing(reduction)
     }
 
     /// Gives rank `r` the reduction of the inputs of ranks `0..r`. Rank 0's output is unchanged.
     fn exclusive_scan(input: input!(), output: output!(), reduction: impl Reduce<'a, T>) {
-        Self::new::<T>(Operation::ExclusiveScan, input.region(), output.region_mut()).reducing(reduction)
+        Self::between(Operation::ExclusiveScan, input, output).reducing(reduction)
     }
 
     /// Lays all ranks' inputs end to end in every `output`.
     fn all_gather(input: input!(), output: output!()) {
-        Self::new::<T>(Operation::AllGather, input.region(), output.region_mut())
+        Self::between(Operation::AllGather, input, output)
     }
 
     /// Lays all ranks' inputs end to end in the root's `output`.
     fn gather(input: input!(), output: output!(), root: usize) {
-        Self::new::<T>(Operation::Gather, input.region(), output.region_mut()).rooted(root)
+        Self::between(Operation::Gather, input, output).rooted(root)
     }
 
     /// Gives rank `r` the `r`th output-sized block of the root's `input`.
     fn scatter(input: input!(), output: output!(), root: usize) {
-        Self::new::<T>(Operation::Scatter, input.region(), output.region_mut()).rooted(root)
+        Self::between(Operation::Scatter, input, output).rooted(root)
     }
 
     /// Block `b` of rank `a`'s `input` becomes block `a` of rank `b`'s `output`.
     fn all_to_all(input: input!(), output: output!()) {
-        Self::new::<T>(Operation::AllToAll, input.region(), output.region_mut())
+        Self::between(Operation::AllToAll, input, output)
     }
 
     /// As `all_gather`, where rank `r`'s input has `counts[r]` elements. `output` may be longer.
     fn all_gather_varying(input: input!(), output: output!(), counts: &'a [usize]) {
-        Self::new::<T>(Operation::AllGatherVarying, input.region(), output.region_mut()).counted(None, Some(counts))
+        Self::between(Operation::AllGatherVarying, input, output).counted(None, Some(counts))
     }
 
     /// As `gather`, where rank `r`'s input has `counts[r]` elements. `output` may be longer.
     fn gather_varying(input: input!(), output: output!(), counts: &'a [usize], root: usize) {
-        Self::new::<T>(Operation::GatherVarying, input.region(), output.region_mut()).counted(None, Some(counts)).rooted(root)
+        Self::between(Operation::GatherVarying, input, output).counted(None, Some(counts)).rooted(root)
     }
 
     /// As `scatter`, where rank `r`'s output has `counts[r]` elements. `input` may be longer.
     fn scatter_varying(input: input!(), counts: &'a [usize], output: output!(), root: usize) {
-        Self::new::<T>(Operation::ScatterVarying, input.region(), output.region_mut()).counted(Some(counts), None).rooted(root)
+        Self::between(Operation::ScatterVarying, input, output).counted(Some(counts), None).rooted(root)
     }
 
     /// As `all_to_all`, with blocks of these lengths, end to end. `input` and `output` may be longer.
     fn all_to_all_varying(input: input!(), send_counts: &'a [usize], output: output!(), receive_counts: &'a [usize]) {
-        Self::new::<T>(Operation::AllToAllVarying, input.region(), output.region_mut()).counted(Some(send_counts), Some(receive_counts))
+        Self::between(Operation::AllToAllVarying, input, output).counted(Some(send_counts), Some(receive_counts))
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use crate::bindings::call_site;
 use crate::mail::Mail;
 use crate::{Data, DataMut, Error, Group, Receiver, Result, Sender, Stream};
 
@@ -57,7 +58,7 @@ fn check_apart<'a>(
     ranges.sort_by_key(|range| range.start);
     match ranges.windows(2).find(|pair| pair[0].end > pair[1].start) {
         Some(pair) => {
-            let site = std::panic::Location::caller();
+            let site = call_site();
             Err(Error::invalid(
                 argument,
                 format_args!(
@@ -97,10 +98,7 @@ impl<T: Pod> Hub<T> {
                 return Ok(());
             }
         };
-        Err(Error::invalid(
-            "ranges",
-            format_args!("{problem}, at {}", std::panic::Location::caller()),
-        ))
+        Err(Error::invalid("ranges", format_args!("{problem}, at {}", call_site())))
     }
 
     /// Starts a receive from every sender, as [`Receiver::start`] does.

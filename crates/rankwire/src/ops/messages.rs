@@ -78,7 +78,7 @@ impl Group {
     ) -> Result<(&Arc<Mail>, usize)> {
         let mail = self.mail()?;
         let to = mail.find_peer("to", to)?;
-        mail.send(to, Tag(tag.into()), &Parcel::whole::<T>(data.region()), stream, None)
+        mail.send(to, Tag(tag.into()), &Parcel::whole(data.element(), data.region()), stream, None)
             .map(|()| (mail, to))
     }
 
@@ -95,7 +95,7 @@ impl Group {
         let mail = self.mail()?;
         mail.receive(
             Claim::last(mail.find_peer("from", from)?, Tag(tag.into())),
-            &Parcel::whole::<T>(data.region_mut()),
+            &Parcel::whole(data.element(), data.region_mut()),
             stream,
             None,
         )
@@ -177,7 +177,12 @@ impl Receiving {
         data: &mut (impl DataMut<Item = T> + ?Sized),
         stream: &Stream,
     ) -> Result<()> {
-        self.mail.receive(self.claim, &Parcel::whole::<T>(data.region_mut()), stream, None)
+        self.mail.receive(
+            self.claim,
+            &Parcel::whole(data.element(), data.region_mut()),
+            stream,
+            None,
+        )
     }
 }
 

@@ -21,6 +21,7 @@ impl<T: Pod> Buffer<T> {
         start: usize,
         stream: &Stream,
     ) -> Result<()> {
+        data.element().check("data", self.element)?;
         let local = data.region();
         // SAFETY: both sides are this long, and the caller vouches that the target is free.
         unsafe { self.copy(self.remote("to", to, start, local.len)?, local.start, &local, stream) }
@@ -37,6 +38,7 @@ impl<T: Pod> Buffer<T> {
         start: usize,
         stream: &Stream,
     ) -> Result<()> {
+        data.element().check("data", self.element)?;
         let local = data.region_mut();
         // SAFETY: both sides are this long, and the caller vouches that the source is at rest.
         unsafe {
@@ -72,7 +74,7 @@ impl<T: Pod> Buffer<T> {
                     ),
                 ))
             }
-            Some(part) => Ok(part.wrapping_add(start).cast()),
+            Some(part) => Ok(part.cast::<u8>().wrapping_add(start * self.element.size)),
         }
     }
 
@@ -85,7 +87,7 @@ impl<T: Pod> Buffer<T> {
         local: &Region,
         stream: &Stream,
     ) -> Result<()> {
-        let (own, bytes) = (self.region(), local.len * size_of::<T>());
+        let (own, bytes) = (self.region(), local.len * self.element.size);
         own.check().and(local.check())?;
         let Some(gpu) = own.gpu().or(local.gpu()) else {
             stream.wait()?;

@@ -3,6 +3,7 @@
 use super::{Collective, Root};
 use crate::call::{Call, Operation};
 use crate::data::Region;
+use crate::element::Element;
 use crate::member::Member;
 use crate::membership::Patience;
 use crate::sync::STAGE_BYTES;
@@ -89,7 +90,8 @@ impl Member {
 
     fn barrier_on(&mut self, stream: &Stream) -> Result<()> {
         self.seat.enter(Call::new(Operation::Barrier).memory(Memory::Gpu))?;
-        let nothing = Collective::in_place::<u8>(Operation::Barrier, Region::EMPTY);
+        let nothing =
+            Collective::new(Operation::Barrier, Element::of::<u8>(), Region::EMPTY, Region::EMPTY);
         self.execute(&[nothing.task_of(nothing.pattern(self.size()))], Memory::Gpu, stream)
     }
 
@@ -129,7 +131,7 @@ fn batch_tasks<'a>(
             return refuse(format!("mixes host and GPU memory, at 0 and {index}"));
         }
         let conflicts = |other: &Collective| {
-            collective.memory() == Memory::Gpu
+            collective.may_overlap()
                 && (writes_into(other, collective) || writes_into(collective, other))
         };
         if let Some(other) = collectives[..index].iter().position(conflicts) {

@@ -92,7 +92,7 @@ impl Group {
         let gpu = Arc::clone(&self.gpu);
         let Some(member) = &mut self.member()? else { return Ok(Self::outside(0, gpu)) };
         member.seat.enter(Call::new(operation))?;
-        let id = member.seat.draw_group();
+        let id = Seat::draw_group(member.seat.world_rank());
         let ballot = colour
             .map(|colour| colour.map_or(Ballot::zeroed(), |colour| Ballot { colour, key, id }));
         let (ballots, own) = (member.gather(ballot)?, member.rank());

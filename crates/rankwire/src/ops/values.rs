@@ -66,7 +66,8 @@ impl Group {
             }),
         };
         let collective = encoded.as_ref().map_err(Error::clone).map(|(bytes, counts)| {
-            let collective = Collective::new::<u8>(operation, bytes.region(), Region::EMPTY);
+            let collective =
+                Collective::new(operation, Element::of::<u8>(), bytes.region(), Region::EMPTY);
             Collective {
                 root: root.map(Root::Rank),
                 ..collective.counted(addressed.then_some(counts), None)

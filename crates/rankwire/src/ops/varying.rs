@@ -11,6 +11,7 @@ use super::notice::{ANY, Notice};
 use crate::across::Deal;
 use crate::call::{Call, Operation};
 use crate::data::{Region, Sealed};
+use crate::element::Element;
 use crate::host::SMALL_BYTES;
 use crate::member::Member;
 use crate::plan::{Blocks, Plan};
@@ -24,13 +25,23 @@ pub trait Growable: DataMut {
 }
 
 pub enum Growing<'a, T> {
-    Vec(&'a mut Vec<T>),
+    Host(&'a mut dyn Resize),
     Buffer(&'a mut Buffer<T>),
+}
+
+pub trait Resize {
+    fn set_len(&mut self, len: usize);
+}
+
+impl<T: Pod> Resize for Vec<T> {
+    fn set_len(&mut self, len: usize) {
+        self.resize(len, T::zeroed());
+    }
 }
 
 impl<T: Pod> Growable for Vec<T> {
     fn growing(&mut self) -> Growing<'_, T> {
-        Growing::Vec(self)
+        Growing::Host(self)
     }
 }
 
@@ -56,7 +67,12 @@ impl Group {
         self.counted(|group| {
             let (token, calls) = (group.token, group.allocations);
             if let Some(member) = &mut group.member()? {
-                return member.migrate(input.region(), send_counts, output, stream);
+                return member.migrate(
+                    (input.region(), input.element()),
+                    send_counts,
+                    output,
+                    stream,
+                );
             }
             if let Growing::Buffer(buffer) = output.growing()
                 && buffer.storage.identity.group == token
@@ -71,7 +87,8 @@ impl Group {
 impl<'a> Collective<'a> {
     /// For `exchange_items`: these many items go to each rank.
     pub(crate) fn dealing<T: 'static>(items: Region<'a>, counts: &'a [usize]) -> Self {
-        Self::new::<T>(Operation::Migrate, items, Region::EMPTY).counted(Some(counts), None)
+        Self::new(Operation::Migrate, Element::of::<T>(), items, Region::EMPTY)
+            .counted(Some(counts), None)
     }
 
     /// For `exchange_items`: a gather or broadcast of the items.
@@ -80,12 +97,12 @@ impl<'a> Collective<'a> {
         items: Region<'a>,
         root: usize,
     ) -> Self {
-        Self::new::<T>(operation, items, Region::EMPTY).rooted(root)
+        Self::new(operation, Element::of::<T>(), items, Region::EMPTY).rooted(root)
     }
 
     /// For `exchange_items`: all the items go to every rank.
     pub(crate) fn telling<T: 'static>(items: Region<'a>) -> Self {
-        Self::new::<T>(Operation::AllGatherVarying, items, Region::EMPTY)
+        Self::new(Operation::AllGatherVarying, Element::of::<T>(), items, Region::EMPTY)
     }
 }
 
@@ -108,15 +125,14 @@ impl Member {
 
     fn migrate<T: Pod>(
         &mut self,
-        input: Region,
+        (input, element): (Region, Element),
         send_counts: &[usize],
         output: &mut impl Growable<Item = T>,
         stream: &Stream,
     ) -> Result<Vec<usize>> {
-        const { assert!(size_of::<T>() > 0, "counts are learnt from lengths in bytes") };
         // Not empty, so that its kind of memory is checked.
         let future_output = Region { len: 1, ..output.region() };
-        let collective = Collective::new::<T>(Operation::Migrate, input, future_output)
+        let collective = Collective::new(Operation::Migrate, element, input, future_output)
             .counted(Some(send_counts), None);
         let buffer = future_output.storage().map(|storage| &storage.identity);
         let call = collective.uncounted_call();
@@ -125,16 +141,25 @@ impl Member {
         if buffer.is_some_and(|buffer| buffer.group != self.seat.token) {
             return Err(self.refuse(foreign_buffer("output")));
         }
+        let checked = match input.storage().zip(future_output.storage()) {
+            _ if element.size == 0 => Err(Error::invalid("input", "has elements of no size")),
+            // Growing may move it.
+            Some((one, other)) if std::ptr::eq(one, other) => {
+                Err(Error::invalid("output", "is the buffer that holds `input`"))
+            }
+            _ => output.element().check("output", element),
+        };
+        checked.map_err(|error| self.refuse(error))?;
         let announced = self.announce(&collective, true, stream)?;
-        let counts = self.counts::<T>(&announced);
+        let counts = self.counts(&announced, element.size);
         let len = counts.iter().sum();
         match output.growing() {
-            Growing::Vec(vector) => vector.resize(len, T::zeroed()),
+            Growing::Host(vector) => Resize::set_len(vector, len),
             Growing::Buffer(buffer) => {
                 // Across hosts, a rank knows only its own count.
                 if self.far.is_some()
                     || (0..self.seat.size()).any(|to| {
-                        self.arriving(to).sum::<usize>() > buffer.capacity() * size_of::<T>()
+                        self.arriving(to).sum::<usize>() > buffer.capacity() * element.size
                     })
                 {
                     self.grow(buffer, Operation::Grow, len, 1.5)?;
@@ -144,7 +169,7 @@ impl Member {
             }
         }
         self.complete(
-            &Collective::new::<T>(Operation::Migrate, input, output.region_mut()),
+            &Collective::new(Operation::Migrate, element, input, output.region_mut()),
             announced,
             stream,
         )?;
@@ -161,7 +186,7 @@ impl Member {
         self.seat.enter(call)?;
         let collective = collective.map_err(|error| self.refuse(error))?;
         let announced = self.announce(&collective, true, Stream::NONE)?;
-        let counts = self.counts::<T>(&announced);
+        let counts = self.counts(&announced, size_of::<T>());
         let mut items = vec![T::zeroed(); counts.iter().sum()];
         self.complete(
             &Collective { output: items.region_mut(), ..collective },
@@ -172,12 +197,12 @@ impl Member {
     }
 
     /// The elements that each rank sends to this one.
-    fn counts<T>(&self, announced: &Announced) -> Vec<usize> {
+    fn counts(&self, announced: &Announced, size: usize) -> Vec<usize> {
         let mut counts = match announced {
             Announced::Near { .. } => self.arriving(self.seat.rank()).collect(),
             Announced::Far(deal) => deal.arriving(self.size()),
         };
-        counts.iter_mut().for_each(|count| *count /= size_of::<T>());
+        counts.iter_mut().for_each(|count| *count /= size);
         counts
     }
 

@@ -110,10 +110,10 @@ impl Seat {
         Ok(seat)
     }
 
-    /// An identity that no other group of the world has. It ends in this rank's world rank.
-    pub fn draw_group(&self) -> u64 {
+    /// An identity that no other group of the world has. It ends in the drawer's world rank.
+    pub fn draw_group(world_rank: usize) -> u64 {
         static GROUPS: AtomicU64 = AtomicU64::new(1);
-        GROUPS.fetch_add(1, Relaxed) * MAX_WORLD_RANKS as u64 + self.world_rank() as u64
+        GROUPS.fetch_add(1, Relaxed) * MAX_WORLD_RANKS as u64 + world_rank as u64
     }
 
     #[inline]

@@ -82,7 +82,8 @@ impl Seat {
         if let Some(group) = board.successor() {
             return Ok(group);
         }
-        let (memory, group) = (Board::create(volunteers.len())?, self.draw_group());
+        let (memory, group) =
+            (Board::create(volunteers.len())?, Self::draw_group(self.world_rank()));
         let takers = Vec::from_iter(volunteers.iter().map(|&rank| board.members[rank]));
         self.process().send(self.label(ROUND, self.rank()), memory.as_fd(), &takers)?;
         board.announce_successor(group);

@@ -111,7 +111,7 @@ impl<'a> Waiter<'a> {
                             return outcome;
                         }
                     }
-                    Err(waiting) => return Err(stop(Error::Timeout { rank: world_rank, waiting })),
+                    Err(error) => return Err(stop(error)),
                 }
             }
         }
