@@ -9,6 +9,7 @@ from typing import Any
 
 Record = dict[str, Any]
 OURS = "rankwire"
+FRONT_END = "rankwire's front end"
 # A comparison needs this many batches of rankwire's and of some peer's.
 ENOUGH = 3
 
@@ -33,6 +34,10 @@ class Cell:
     # Between hosts: the packets and the bytes that a call puts on the link.
     ours_link: list[float] | None
     peer_link: list[float] | None
+    # Through another front end: the time from Rust, and whether the front end's own target is met.
+    front_end: str = "rust"
+    rust_us: float | None = None
+    meets_target: bool | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -40,6 +45,8 @@ class Cell:
 
     @property
     def verdict(self) -> str:
+        if self.meets_target is not None:
+            return "met" if self.meets_target else "not met"
         if self.peer_us is None or self.ratio is None or self.operation.startswith("exact"):
             return ""
         if self.ours_link:
@@ -77,7 +84,9 @@ def link_counts(batches: list[Record]) -> list[float] | None:
     return counts if any(counts) else None
 
 
-def make_cells(situation: str, records: list[Record], by_trip: bool) -> Iterator[Cell]:
+def make_cells(
+    situation: str, records: list[Record], by_trip: bool, subject: str
+) -> Iterator[Cell]:
     classify = trip_classes(records) if by_trip else lambda _: ""
     times: dict[tuple[Any, ...], dict[tuple[str, str], list[Record]]]
     times = defaultdict(lambda: defaultdict(list))
@@ -97,7 +106,7 @@ def make_cells(situation: str, records: list[Record], by_trip: bool) -> Iterator
             if len(batches) >= ENOUGH
         }
         for interface in ("own", "buffer"):
-            if (OURS, interface) not in medians:
+            if (OURS, interface) not in medians or (subject, interface) not in medians:
                 continue
             own = ours[operation, mode, element, size, interface]
             limit_us, app_us = (median(r[key] for r in own) for key in ("limit_us", "app_us"))
@@ -105,7 +114,7 @@ def make_cells(situation: str, records: list[Record], by_trip: bool) -> Iterator
             peers = [
                 (us, name + (" windows" if kind == "buffer" else ""))
                 for (name, kind), us in medians.items()
-                if name != OURS and kind in ("own", interface)
+                if name not in (OURS, FRONT_END) and kind in ("own", interface)
             ]
             if operation.startswith("exact"):
                 peers = [(limit_us, "plain sum")]
@@ -114,7 +123,8 @@ def make_cells(situation: str, records: list[Record], by_trip: bool) -> Iterator
                 *(situation, operation, interface, mode, element, trip),
                 ranks=own[0]["ranks"],
                 bytes=size,
-                ours_us=medians[OURS, interface],
+                ours_us=medians[subject, interface],
+                rust_us=None if subject == OURS else medians[OURS, interface],
                 peer=peer,
                 peer_us=peer_us,
                 limit_us=limit_us,
@@ -139,6 +149,7 @@ def print_table(cells: list[Cell]) -> None:
             print(
                 f"{cell.bytes:11} {cell.ours_us:10.3f} {against} {cell.app_us:9.3f} "
                 f"{cell.limit_us:9.3f}  {cell.verdict:8} {cell.peer or 'no peer'}"
+                + (f"; from Rust {cell.rust_us:.3f}" if cell.rust_us else "")
                 + (f"; datatypes {cell.datatypes_us:.3f}" if cell.datatypes_us else "")
                 + "".join(
                     f"; {who} link {link[0]:.1f} packets, {link[1]:.0f} B"

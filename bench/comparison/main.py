@@ -7,10 +7,11 @@ import re
 import subprocess
 import sys
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from importlib import import_module
 from pathlib import Path
 
-from .cells import ENOUGH, OURS, Cell, Record, make_cells, print_table
+from .cells import ENOUGH, FRONT_END, OURS, Cell, Record, make_cells, print_table
 from .contestants import (
     Contestant,
     build_rankwire,
@@ -19,12 +20,15 @@ from .contestants import (
     on_two_hosts,
     private_mps,
 )
+from .front_end import FrontEnd, Setting
 
 SIZES = {"host": "8,1K,64K,1M,64M", "gpu": "16,64K,1M,16M,256M"}
 SITUATIONS = {"host": "processes", "gpu": "threads,processes,mps"}
 TWO_HOSTS = {"hosts-openmpi": "openmpi=5", "hosts-mpich": "mpich=5"}
 ALLOWED = {"host": ["threads", "processes", *TWO_HOSTS], "gpu": ["threads", "processes", "mps"]}
 MODES = {"host": "in-use", "gpu": "back-to-back,in-use"}
+# Each but the first has a module named through_ and this.
+FRONT_ENDS = ["rust", "c", "python", "torch", "preload"]
 OPERATIONS = "barrier,broadcast,all-reduce,all-reduce-in-place"
 
 
@@ -32,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--memory", type=str.lower, choices=SIZES, default="host")
+    add("--front-end", type=str.lower, choices=FRONT_ENDS, default="rust")
     add("--ranks", type=int, default=2)
     add("--operations", default=OPERATIONS, help="as for rankwire bench (default: %(default)s)")
     add("--sizes", help=f"as for rankwire bench (default: {SIZES})")
@@ -43,9 +48,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", default="", help="run only the peers whose names match this regular expression")
     add("--timeout", type=float, default=300, help="seconds for a turn (default: %(default)s)")
     add("--rankwire", type=Path, help="a built rankwire command to use")
+    add("--built", type=Path, help="a folder with the built front ends, as in a GPU bundle")
     add("--gpu-peers", type=Path, help="a prefix with CUDA-aware Open MPI, and NCCL in nccl/")
     add("--json", action="store_true", help="print a list with an object for each cell")
     arguments = parser.parse_args()
+    if arguments.front_end != "rust":
+        apart = {"host": ["processes"], "gpu": ["processes", "mps"]}[arguments.memory]
+        arguments.situations = arguments.situations or ",".join(apart)
+        if not set(arguments.situations.lower().replace(" ", "").split(",")) <= set(apart):
+            parser.error(f"the situations for a front end are {', '.join(apart)}")
     for name, defaults in (("sizes", SIZES), ("modes", MODES), ("situations", SITUATIONS)):
         setattr(arguments, name, getattr(arguments, name) or defaults[arguments.memory])
     for name in ("operations", "modes", "situations"):
@@ -68,7 +79,7 @@ def take_turn(contestant: Contestant, words: list[str], timeout: float) -> list[
     done = subprocess.run(command, check=False, env=environment, stdout=subprocess.PIPE, text=True)
     if done.returncode != 0:
         problem = f"{contestant.name} ended with status {done.returncode}"
-        if contestant.name == OURS:
+        if contestant.name in (OURS, FRONT_END):
             sys.exit(problem)
         print(f"  {problem}", file=sys.stderr)
     if contestant.name == OURS:
@@ -94,13 +105,21 @@ def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> li
     command += ["--fixed-root"] * arguments.fixed_root
     command += [f"--edges={arguments.edges}"] if arguments.edges else []
     ours = Contestant(OURS, command)
-    if situation in TWO_HOSTS:
+    front: FrontEnd | None = None
+    if arguments.front_end != "rust":
+        front = import_module(f".through_{arguments.front_end}", __package__).FRONT_END
+    setting = Setting(arguments.memory, ranks, rankwire, arguments.gpu_peers, arguments.built)
+    if front and front.peers:
+        peers = list(front.peers(setting))
+    elif situation in TWO_HOSTS:
         ours, *peers = on_two_hosts(TWO_HOSTS[situation], ranks, ours)
     elif arguments.memory == "host":
         peers = list(host_peers(ranks))
     else:
         peers = list(gpu_peers(ranks, threads, arguments.gpu_peers))
     chosen = [p for p in peers if re.search(arguments.only, p.name)]
+    if front:
+        chosen.insert(0, replace(front.contestant(setting), name=FRONT_END))
     records: list[Record] = []
     with ExitStack() as stack:
         environment = stack.enter_context(private_mps()) if situation == "mps" else {}
@@ -115,7 +134,11 @@ def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> li
             for peer in chosen:
                 records += take_turn(peer, words, arguments.timeout)
     by_trip = arguments.memory == "host" and situation not in TWO_HOSTS
-    return list(make_cells(situation, records, by_trip))
+    cells = list(make_cells(situation, records, by_trip, FRONT_END if front else OURS))
+    for cell in cells:
+        cell.front_end = arguments.front_end
+        cell.meets_target = front.meets_target(cell) if front else None
+    return cells
 
 
 def main() -> None:
