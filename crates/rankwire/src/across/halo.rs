@@ -1,4 +1,6 @@
 //! A halo's exchange with the neighbours on other hosts: one letter each way, which carries the call.
+//!
+//! A stream may wait only for a rank that has called, so from a GPU a *notice* goes ahead of it.
 
 use std::sync::Arc;
 
@@ -10,8 +12,8 @@ use crate::Result;
 use crate::call::Call;
 use crate::cuda::{Allocation, Queue};
 use crate::host::layout;
-use crate::memory::Held;
-use crate::net::{Block, Draft, Ferry, Hands, Lane, Loan, Voyage};
+use crate::memory::{Held, is_recording};
+use crate::net::{Block, Draft, Ferry, Hands, Lane, Line, Loan, Voyage};
 use crate::plan::frontier::{Arrays, Frontier};
 use crate::plan::layout::Transfer;
 use crate::sync::Seat;
@@ -19,8 +21,8 @@ use crate::task::ExchangeTask;
 
 enum Started {
     Host(Lane, Call),
-    /// With where in the berth the arrivals start.
-    Gpu(Voyage, usize),
+    /// With where in the berth the arrivals start, and the notices that are due.
+    Gpu(Voyage, usize, Option<(Lane, Call)>),
 }
 
 #[derive(Default)]
@@ -86,7 +88,13 @@ impl FarHalo {
         let call = seat.call();
         let lane = Lane { part: Lane::HALO, ..far.begin(call) };
         if let Venue::Gpu(queue, ferry) = venue {
-            return self.start_on_gpu((lane, call), seat, (frontier, task), queue, ferry);
+            return self.start_on_gpu(
+                (&far.line, lane, call),
+                seat,
+                (frontier, task),
+                queue,
+                ferry,
+            );
         }
         let arrays = arrays(task, seat.rank(), frontier.list.as_ptr() as usize);
         for neighbour in &frontier.neighbours {
@@ -119,7 +127,7 @@ impl FarHalo {
 
     fn start_on_gpu(
         &mut self,
-        (lane, call): (Lane, Call),
+        (line, lane, call): (&Line, Lane, Call),
         seat: &Seat,
         (frontier, task): (&Frontier, &ExchangeTask),
         queue: &Arc<Queue>,
@@ -157,12 +165,19 @@ impl FarHalo {
             }
         }
         // SAFETY: as above, and the errand names only the berth.
-        unsafe {
+        let voyage = unsafe {
             writer.launch(queue)?;
             drop(writer);
-            self.started = Some(Started::Gpu(berth.set_out(errand)?, arrivals));
-        }
-        Ok(())
+            berth.set_out(errand)?
+        };
+        // A graph's launch meets all ranks.
+        let notices = (ferry.has_thread() && !is_recording(queue))
+            .then_some((Lane { part: Lane::NOTICE, ..lane }, call));
+        self.started = Some(Started::Gpu(voyage, arrivals, notices));
+        let Some((lane, call)) = notices else { return Ok(()) };
+        frontier.neighbours.iter().try_for_each(|neighbour| {
+            line.post(neighbour.rank, lane, Draft::new(bytemuck::bytes_of(&call), 0))
+        })
     }
 
     /// Receives and unpacks, if an exchange has been started.
@@ -179,7 +194,12 @@ impl FarHalo {
             (Some(Started::Gpu(..)), Venue::Host) => {
                 unreachable!("a finish has the fields of its start")
             }
-            (Some(Started::Gpu(voyage, arrivals)), Venue::Gpu(queue, ferry)) => {
+            (Some(Started::Gpu(voyage, arrivals, notices)), Venue::Gpu(queue, ferry)) => {
+                if let Some((lane, call)) = notices {
+                    for neighbour in &frontier.neighbours {
+                        take_compared(&far.line, neighbour.rank, lane, call)?;
+                    }
+                }
                 let (berth, arrays) =
                     (voyage.land()?, arrays(task, seat.rank(), self.list_on(frontier, queue)?));
                 let (mut writer, mut address) =

@@ -6,7 +6,7 @@ use crate::cuda::{Busy, Queue, Scratch};
 use crate::data::{Home, Region};
 use crate::host;
 use crate::member::Member;
-use crate::net::{Block, Ferry};
+use crate::net::{Block, Crossing, Ferry};
 use crate::task::Task;
 use crate::{Memory, Result, Stream};
 
@@ -93,12 +93,18 @@ impl Member {
         let entered = self.gpu.get().and_then(|gpu| Ok((gpu.enter()?, stream.queue_on(gpu)?)));
         let (_busy, (_entered, queue)) =
             (Busy::new(), entered.map_err(|error| self.refuse(error))?);
+        let crossing = Crossing::new(&self.far().line);
         let prepared = self.engine_for(&queue).map(drop).and_then(|()| {
             let ferry = self.mail.ferry_for(&queue, regions, ["input", "output"]);
             self.seat.agree(ferry)
         });
         let venue = Venue::Gpu(Arc::clone(&queue), self.conclude(prepared)?);
         cross(self, &venue).map_err(|error| self.break_off(error))?;
+        // As within a host, no thread returns until all its process's work is queued.
+        if self.engine_for(&queue)?.0.topology.threaded {
+            self.seat.step()?;
+        }
+        drop(crossing);
         if stream.gpu().is_none() { self.drain(&queue) } else { Ok(()) }
     }
 

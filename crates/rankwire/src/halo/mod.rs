@@ -19,6 +19,7 @@ use crate::grid::foreign_group;
 use crate::host::HostHalo;
 use crate::member::Member;
 use crate::memory::Recording;
+use crate::net::Crossing;
 use crate::plan::exchange::{Exchange, Field, Link, Pattern};
 use crate::plan::frontier::Frontier;
 use crate::plan::layout::SCATTERED_BYTES;
@@ -246,6 +247,7 @@ impl Halo {
                 }),
             };
         };
+        let line = Arc::clone(&far.line);
         let mut around =
             |seat: &mut Seat, venue: &Venue, near: &mut dyn FnMut(&mut Seat) -> Result<()>| {
                 if halves != Halves::Finish {
@@ -264,6 +266,7 @@ impl Halo {
                 on_host.exchange(seat, &task, halves)
             }),
             Memory::Gpu => member.on_gpu(stream, |engine, seat, queue| {
+                let _crossing = Crossing::new(&line);
                 let ferry = mail.ferry_for(queue, regions.iter(), ["shifts", "fields"])?;
                 around(seat, &Venue::Gpu(Arc::clone(queue), ferry), &mut |seat| match halves {
                     Halves::Finish if !on_gpu.is_started() => Ok(()),

@@ -16,7 +16,9 @@ use crate::call::Call;
 use crate::cuda::Queue;
 use crate::data::Region;
 use crate::host::layout;
-use crate::net::{Awaited, Draft, Ferry, Hands, Lane, Letter, Line, Loan, PACKET_BYTES, garbled};
+use crate::net::{
+    Awaited, Crossing, Draft, Ferry, Hands, Lane, Letter, Line, Loan, PACKET_BYTES, garbled,
+};
 use crate::plan::layout::{Side, Transfer};
 use crate::{Result, Traffic};
 
@@ -168,20 +170,30 @@ impl Mail {
             draft
         };
         let first = if queue.is_none() { chunks.next() } else { None };
-        let number = {
+        let note = {
             let state = &mut *self.lock();
             let outbox = state.far_outboxes.entry(to).or_default();
-            let note = Note { tag: tag.0, call, number: outbox.sent + 1 };
-            line.post(to, Lane::MESSAGES, pack(bytemuck::bytes_of(&note), first.unwrap_or(0..0)))?;
             (outbox.sent, outbox.backlog_bytes) =
-                (note.number, outbox.backlog_bytes + parcel.bytes());
+                (outbox.sent + 1, outbox.backlog_bytes + parcel.bytes());
             outbox.backlog.push_back(parcel.bytes());
-            note.number
+            Note { tag: tag.0, call, number: outbox.sent }
         };
-        let lane = Lane { call: 0, part: number };
+        let lane = Lane { call: 0, part: note.number };
+        let announce = || {
+            line.post(to, Lane::MESSAGES, pack(bytemuck::bytes_of(&note), first.unwrap_or(0..0)))
+        };
         let sent = match queue.zip(ferry) {
-            None => chunks.try_for_each(|elements| line.post(to, lane, pack(&[], elements))),
-            Some((queue, ferry)) => ferry_parcel((&ferry, queue), parcel, (to, lane), None),
+            None => announce().and_then(|()| {
+                chunks.try_for_each(|elements| line.post(to, lane, pack(&[], elements)))
+            }),
+            Some((queue, ferry)) => {
+                let queue_it = || ferry_parcel((&ferry, queue), parcel, (to, lane), None);
+                // The receiver's stream must wait only for what has been queued.
+                match ferry.has_thread() {
+                    true => queue_it().and_then(|()| announce()),
+                    false => announce().and_then(|()| queue_it()),
+                }
+            }
         };
         sent.map_err(|error| self.fail(error))
     }
@@ -196,7 +208,7 @@ impl Mail {
     ) -> Result<()> {
         let (line, from, size) = (self.line(), peer - self.board.size(), parcel.element.size);
         if let Some(queue) = queue {
-            let _entered = queue.gpu.enter()?;
+            let (_entered, _crossing) = (queue.gpu.enter()?, Crossing::new(line));
             let ferry =
                 self.ferry_for(queue, [&Region::EMPTY, &parcel.region].into_iter(), ["data"; 2])?;
             return ferry_parcel(

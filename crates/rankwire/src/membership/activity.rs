@@ -1,7 +1,7 @@
 //! What each rank of a host is waiting for, in words. Only long waits are written down, and only
 //! reports read them, so a reader may see the end of one text and the start of the next.
 //!
-//! The same memory holds the host's one counter.
+//! The same memory holds the host's counters.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -28,15 +28,24 @@ pub(crate) struct Activities {
 pub(crate) struct Activity<'a>(&'a Entry);
 
 impl Activities {
-    /// The counter has the place of one more entry, at the start.
+    /// The counters have the place of one more entry, at the start.
     fn bytes(ranks: usize) -> usize {
         (1 + ranks) * size_of::<Entry>()
     }
 
+    fn counter(&self, index: usize) -> &AtomicU64 {
+        // SAFETY: the mapping starts with these words, which are only used atomically.
+        unsafe { &(*self.mapping.start().cast::<[AtomicU64; 2]>())[index] }
+    }
+
     /// Greater than any that a rank of this host has drawn before.
     pub fn draw_number(&self) -> u64 {
-        // SAFETY: the mapping starts with this word, which is only used atomically.
-        unsafe { AtomicU64::from_ptr(self.mapping.start().cast()) }.fetch_add(1, AcqRel) + 1
+        self.counter(0).fetch_add(1, AcqRel) + 1
+    }
+
+    /// See `net/crossing.rs`.
+    pub fn tangled_processes(&self) -> &AtomicU64 {
+        self.counter(1)
     }
 
     pub(super) fn create(ranks: usize) -> Result<OwnedFd> {

@@ -13,7 +13,7 @@ use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System};
 
 use super::link::{Inbox, Link};
 use super::{Activities, Generation, Job, Label, Patience, Wait, rendezvous, supervisor};
-use crate::net::Wire;
+use crate::net::{Crossings, Wire};
 use crate::settings::Settings;
 use crate::sync::Turns;
 use crate::{Departure, Error, Result};
@@ -53,6 +53,7 @@ pub(crate) struct Process {
     pub generation: Generation,
     pub activities: Arc<Activities>,
     pub turns: Turns,
+    pub crossings: Crossings,
     job: Job,
     shared: Arc<Shared>,
     watcher: Option<JoinHandle<()>>,
@@ -128,6 +129,7 @@ impl Process {
             shared,
             watcher,
             turns: Turns::default(),
+            crossings: Crossings::default(),
             objects: Mutex::default(),
         };
         if process.job.process == 0 {

@@ -9,11 +9,11 @@
 //! the errand itself: such a network calls CUDA, which another thread's `cudaFree` could hold up.
 
 use std::os::fd::AsFd;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, mpsc};
 
-use super::{Errand, Hands, Line};
+use super::{Crossing, Errand, Hands, Line};
 use crate::cuda::{Allocation, Busy, FlagOps, Gpu, Pinned, Queue};
 use crate::gpu::Writer;
 use crate::memory::host::check_room;
@@ -102,6 +102,11 @@ impl Ferry {
         self.direct
     }
 
+    /// Whether streams wait for errands, where otherwise callers would.
+    pub fn has_thread(&self) -> bool {
+        self.jobs.is_some()
+    }
+
     /// Fails if a call on `queue` could not cross hosts.
     pub fn admit(&self, queue: &Queue) -> Result<()> {
         if self.jobs.is_none() && is_recording(queue) {
@@ -188,7 +193,7 @@ impl Berth {
             ferry.wait_for(&self.queue)?;
             // SAFETY: the stream has finished with the berth, and the voyage keeps it.
             unsafe { errand.start(&ferry.hands(self.store(), &self.queue))? };
-            return Ok(Voyage { errand: Some(Box::new(errand)), berth: self, reusable });
+            return Ok(Voyage { crew: Crew::Caller(Box::new(errand)), berth: self, reusable });
         };
         let mut flags = FlagOps::default();
         flags.set(self.store().addresses(READY)[0] as u64, 1);
@@ -197,7 +202,12 @@ impl Berth {
         let (line, store, errand) =
             (Arc::clone(&ferry.line), Arc::clone(self.store()), Mutex::new(errand));
         let errands = Arc::clone(&line.errands);
-        let job: Job = Arc::new(move || sail(&line, &store, &mut *errand.lock().unwrap()));
+        let is_over = Arc::new(AtomicBool::new(false));
+        let crew = Crew::Thread(Arc::clone(&is_over));
+        let job: Job = Arc::new(move || {
+            sail(&line, &store, &mut *errand.lock().unwrap());
+            is_over.store(true, Release);
+        });
         let push = move || {
             errands.fetch_add(1, Relaxed);
             // The other host may not make its call before this process has launched something else.
@@ -213,7 +223,7 @@ impl Berth {
         } else {
             push()
         }
-        Ok(Voyage { errand: None, berth: self, reusable })
+        Ok(Voyage { crew, berth: self, reusable })
     }
 }
 
@@ -225,24 +235,36 @@ impl Drop for Berth {
     }
 }
 
+/// Who finishes an errand.
+enum Crew {
+    Caller(Box<dyn Errand + Send>),
+    /// With whether it has.
+    Thread(Arc<AtomicBool>),
+}
+
 /// An errand that has been started.
 pub(crate) struct Voyage {
-    /// If it is the caller's to finish.
-    errand: Option<Box<dyn Errand + Send>>,
+    crew: Crew,
     berth: Berth,
     reusable: bool,
 }
 
 impl Voyage {
-    /// Makes the stream's later work follow the errand. The GPU must have been entered.
+    /// Makes the stream's later work follow the errand. The GPU must have been entered, and
+    /// the errand's peers must have made their calls.
     pub fn land(self) -> Result<Berth> {
-        let Self { errand, mut berth, reusable } = self;
-        match errand {
+        let Self { crew, mut berth, reusable } = self;
+        match crew {
             // SAFETY: as in `set_out`.
-            Some(mut errand) => unsafe {
+            Crew::Caller(mut errand) => unsafe {
                 errand.finish(&berth.ferry.hands(berth.store(), &berth.queue))?
             },
-            None => {
+            Crew::Thread(is_over) => {
+                let line = &berth.ferry.line;
+                if Crossing::host_is_tangled(line) && !is_recording(&berth.queue) {
+                    let waiting = || Wait::other("for its GPU, and then for another host");
+                    line.waiter().until(false, || Ok(is_over.load(Acquire)), waiting)?;
+                }
                 let (mut flags, done) =
                     (FlagOps::default(), berth.store().addresses(DONE)[0] as u64);
                 flags.wait(done, 1);

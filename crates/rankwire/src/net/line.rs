@@ -90,6 +90,10 @@ impl Line {
         *self.manner.lock().unwrap() = (seat.timeout, seat.crowded);
     }
 
+    pub fn group(&self) -> u64 {
+        self.address.group
+    }
+
     pub fn world_rank(&self) -> usize {
         self.roster.world_rank(self.rank)
     }

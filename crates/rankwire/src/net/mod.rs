@@ -11,6 +11,7 @@
 //!    has sent.
 //! 4. The network is called only from threads that it allows. Others leave their transfers for those.
 
+mod crossing;
 mod errand;
 mod ferry;
 mod inquiry;
@@ -21,6 +22,7 @@ mod packet;
 mod transport;
 mod wire;
 
+pub(crate) use crossing::{Crossing, Crossings};
 pub(crate) use errand::{Errand, Hands};
 pub(crate) use ferry::{Ferry, Voyage};
 pub(crate) use line::{Awaited, Line, Loan};

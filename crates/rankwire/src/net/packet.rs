@@ -79,6 +79,8 @@ impl Lane {
     pub const MESSAGES: Self = Self { call: 0, part: 0 };
     /// The part of a halo's letters. That of a check is 0.
     pub const HALO: u64 = 1;
+    /// That of the notices that go ahead of those from a GPU.
+    pub const NOTICE: u64 = 2;
     pub(super) const QUESTION: Self = Self { call: u64::MAX, part: 0 };
     pub(super) const FAULT: Self = Self { call: u64::MAX, part: 2 };
     pub(super) const ANSWER: Self = Self { call: u64::MAX, part: 1 };

@@ -10,6 +10,7 @@ use crate::call::{Call, Operation, Subject};
 use crate::cuda::{Capture, Executable, Queue};
 use crate::member::Member;
 use crate::memory::{Held, Recording, Tracker};
+use crate::net::Crossing;
 use crate::sync::{Board, Sentry, Token};
 use crate::{Error, Group, Result, Stream};
 
@@ -155,7 +156,8 @@ impl Graph {
             };
             return Err(member.refuse(error));
         }
-        let spans_hosts = member.far.is_some();
+        let crossing = member.far.as_ref().map(|far| Crossing::new(&far.line));
+        let spans_hosts = crossing.is_some();
         if spans_hosts {
             member.meet()?;
         }

@@ -105,11 +105,9 @@ fn a_halo_sends_one_message_to_each_neighbour(rank: &mut Rank) -> Result<()> {
             &rank.stream,
         )
     })?;
-    // GPU memory follows its envelope in a message of its own.
-    let direct = rank.memory == Memory::Gpu
-        && std::env::var_os("RANKWIRE_GDR").is_some()
-        && std::env::var_os("RANKWIRE_GDR_EXCLUDE").is_none();
-    assert_eq!(traffic.messages, pairs[0] * (1 + u64::from(direct)));
+    // From a GPU a notice or an envelope goes ahead, unless the caller stages the data itself.
+    let announced = rank.memory == Memory::Gpu && std::env::var_os(crate::mpi::LEVEL).is_none();
+    assert_eq!(traffic.messages, pairs[0] * (1 + u64::from(announced)));
     Ok(())
 }
 

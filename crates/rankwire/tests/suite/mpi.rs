@@ -18,7 +18,7 @@ use crate::order::spans_hosts;
 use crate::rank::{Rank, assert_fails};
 
 /// The thread level at which the test itself starts MPI.
-const LEVEL: &str = "SUITE_MPI_LEVEL";
+pub const LEVEL: &str = "SUITE_MPI_LEVEL";
 /// Has hosts that are namespaces take the same name.
 const ONE_NAME: &str = "SUITE_ONE_NAME";
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");

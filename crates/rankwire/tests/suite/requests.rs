@@ -210,11 +210,14 @@ fn groups_may_race_on_threads(rank: &mut Rank) -> Result<()> {
     let race = |mut part: Rank| {
         let (previous, next) = part.ring();
         let (mut data, mut passed) = (part.buffer(&[0; 100])?, part.buffer(&[0; 100])?);
+        let mut halo =
+            part.group.grid(&[0]).periodic().build()?.halo(&[98]).plan(&mut part.group)?;
         for step in 0..40 {
             data.write(&[step; 100], &part.stream)?;
             for _ in 0..3 {
                 part.group.all_reduce(&mut data, Sum, &part.stream)?;
             }
+            halo.exchange(&mut part.group, &mut data, &part.stream)?;
             part.group.send_receive((&data, next), (&mut passed, previous), 0, &part.stream)?;
             assert_eq!(passed.read(&part.stream)?, [step * part.size.pow(3); 100]);
         }

@@ -5,13 +5,14 @@ use rankwire::{Collective, Group, Memory, Result, Stream};
 
 use crate::buffers::peek;
 use crate::order::{HOSTS, share_a_host};
-use crate::rank::{Rank, random};
+use crate::rank::{Rank, assert_fails, random};
 use crate::{Scenario, named};
 
 pub const ALL: &[Scenario] = named![
     splits_match_the_model,
     ready_made_groups_have_the_right_members,
     outsiders_need_not_branch,
+    members_make_a_part_by_themselves,
     groups_run_on_different_threads
 ];
 
@@ -121,4 +122,26 @@ fn groups_run_on_different_threads(rank: &mut Rank) -> Result<()> {
         let other = scope.spawn(|| work(first, 3));
         work(second, 5).and(other.join().unwrap())
     })
+}
+
+fn members_make_a_part_by_themselves(rank: &mut Rank) -> Result<()> {
+    let mut rng = random(5);
+    for tag in 0..4 {
+        let mut ranks = Vec::from_iter(0..rank.size);
+        rng.shuffle(&mut ranks);
+        ranks.truncate(rng.usize(1..=rank.size));
+        if ranks.contains(&rank.me) {
+            assert_eq!(members(rank, &mut rank.group.part(&ranks, tag)?)?, ranks);
+        } else {
+            assert_fails(rank.group.part(&ranks, tag), &["`ranks` lacks this rank"]);
+        }
+    }
+    assert_fails(rank.group.part(&[rank.me; 2], 0), &["twice"]);
+    assert_fails(rank.group.part(&[rank.me, rank.size], 0), &["`ranks` is", "the group has"]);
+    if rank.size > 2 {
+        let mut ranks = Vec::from_iter(0..rank.size);
+        ranks.swap(1, 1 + usize::from(rank.me == 2));
+        assert_fails(rank.group.part(&ranks, 0), &["is not the list that the first of them has"]);
+    }
+    rank.group.barrier(Stream::NONE)
 }
