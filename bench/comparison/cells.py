@@ -34,6 +34,7 @@ class Cell:
     # Between hosts: the packets and the bytes that a call puts on the link.
     ours_link: list[float] | None
     peer_link: list[float] | None
+    memory: str = ""
     # Through another front end: the time from Rust, and whether the front end's own target is met.
     front_end: str = "rust"
     rust_us: float | None = None

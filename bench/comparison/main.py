@@ -133,10 +133,12 @@ def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> li
             words = [*what_was_timed(records), arguments.modes, str(ENOUGH)]
             for peer in chosen:
                 records += take_turn(peer, words, arguments.timeout)
-    by_trip = arguments.memory == "host" and situation not in TWO_HOSTS
+    # Python cannot time the trip of a cache line.
+    probes = not (front and front.peers)
+    by_trip = arguments.memory == "host" and situation not in TWO_HOSTS and probes
     cells = list(make_cells(situation, records, by_trip, FRONT_END if front else OURS))
     for cell in cells:
-        cell.front_end = arguments.front_end
+        cell.front_end, cell.memory = arguments.front_end, arguments.memory
         cell.meets_target = front.meets_target(cell) if front else None
     return cells
 

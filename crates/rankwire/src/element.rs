@@ -212,6 +212,9 @@ fn hash_name(name: &str) -> u16 {
 impl fmt::Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.kind {
+            Kind::Plain if self.scalar != Kind::Plain => {
+                write!(f, "[{}; {}]", self.scalar.name(), self.size / self.scalar.layout().0)
+            }
             Kind::Plain => write!(f, "{}-byte type #{:04x}", self.size, self.name_hash),
             number => f.write_str(number.name()),
         }

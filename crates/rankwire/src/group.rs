@@ -150,7 +150,7 @@ impl Group {
     }
 
     /// Chooses this rank's GPU, for all its groups. Call it before any other use of a GPU.
-    pub fn set_gpu(&mut self, gpu: Gpu) -> Result<()> {
+    pub fn set_gpu(&self, gpu: Gpu) -> Result<()> {
         self.gpu.set(gpu)
     }
 

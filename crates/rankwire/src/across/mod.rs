@@ -17,9 +17,8 @@ mod vector;
 mod venue;
 mod widen;
 
-use std::cell::OnceCell;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use blocks::Deal;
 use check::Check;
@@ -44,13 +43,13 @@ pub(crate) struct Far {
     calls: u64,
     /// Those of the last batch.
     pub parts: Vec<Call>,
-    flat: OnceCell<Arc<Roster>>,
+    flat: OnceLock<Arc<Roster>>,
 }
 
 impl Far {
     pub fn new(line: Arc<Line>) -> Box<Self> {
         let calls = line.process.settings.count_from;
-        Box::new(Self { line, calls, parts: Vec::new(), flat: OnceCell::new() })
+        Box::new(Self { line, calls, parts: Vec::new(), flat: OnceLock::new() })
     }
 
     /// Numbers a call. Gives the lane of its check.

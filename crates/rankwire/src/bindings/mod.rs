@@ -90,6 +90,16 @@ impl Group {
     }
 }
 
+impl Buffer<Erased> {
+    /// Orders `stream` after the library's uses of a GPU buffer, and keeps its memory until the work
+    /// that is on `stream` when it is dropped has run. For a framework's own kernels.
+    pub fn note_use(&self, stream: &Stream) -> Result<()> {
+        let Some(gpu) = self.region().gpu() else { return Ok(()) };
+        let _entered = gpu.enter()?;
+        self.region().use_on(&stream.queue_on(gpu)?, None)
+    }
+}
+
 /// The same in processes that are on one host. `process` is this one's number in its job.
 pub fn host_identity(process: usize) -> Result<[u64; 4]> {
     crate::cluster::identify_host(&Settings::from_environment()?, process)

@@ -41,6 +41,8 @@ struct LaneLists {
 
 // SAFETY: the addresses mean nothing between calls.
 unsafe impl Send for LaneLists {}
+// SAFETY: as above.
+unsafe impl Sync for LaneLists {}
 
 impl LaneLists {
     /// # Safety
