@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -152,9 +153,13 @@ def time_cell(library: Library, operation: str, size: int, mode: str, batches: i
     ]
     if not calls:
         return
+    value: Any
     fill, value = getattr(written, "fill_", None) or written.fill, rank + 1.0
-    # Reducing a few numbers would take several times as long as the call.
-    read = result.tobytes if MEMORY == "host" and size <= 1024 else result.max
+    read = result.max
+    if MEMORY == "host" and size <= 1024:
+        # NumPy takes longer to fill or reduce a few numbers than the call does.
+        fill = partial(Struct(f"{written.nbytes}s").pack_into, memoryview(written), 0)
+        value, read = np.full_like(written, value).tobytes(), result.tobytes
 
     def run(turns: int) -> float:
         steps = calls * turns

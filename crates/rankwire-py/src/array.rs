@@ -111,19 +111,14 @@ type Described<'py> = (Py<PyAny>, bool, usize, Vec<usize>, Bound<'py, Element>, 
 impl Array {
     #[inline(always)]
     pub fn new(argument: &'static str, object: &Object<'_>, access: Access) -> Result<Self> {
-        let Some((array, kind)) = as_plain(object, access) else {
+        let Some((array, start, kind)) = as_plain(object, access) else {
             return Self::described(argument, object, access);
         };
-        // SAFETY: it is a NumPy array, and the GIL is held.
-        let (start, base) = unsafe {
-            let fields = &*_PyArray_GET_ITEM_DATA(array.as_array_ptr());
-            (fields.data, fields.base)
-        };
         let (element, shape) = (Element::number(kind), SmallVec::from_slice(array.shape()));
-        let buffer = if base.is_null() { None } else { buffer::holding(start as usize) };
+        let buffer = buffer::holding(start as usize).filter(|_| !shape.contains(&0));
         let (raw, keeper) = (RawArray::empty(element.element), object.clone().unbind());
         let mut array = Self { raw, shape, element, stream: None, buffer, keeper, is_copy: false };
-        array.locate(start.cast(), array.shape.iter().product(), element.element, None)?;
+        array.locate(start, array.shape.iter().product(), element.element, None)?;
         Ok(array)
     }
 
@@ -255,18 +250,28 @@ impl Array {
     }
 }
 
+/// If it is a plain NumPy array so short that being in a buffer would make no difference. A call on
+/// one takes less time than making an `Array` does.
+#[inline(always)]
+pub fn as_short<'a>(object: &'a Object<'_>, access: Access) -> Option<RawArray<'a>> {
+    let (array, start, kind) = as_plain(object, access)?;
+    // SAFETY: the array owns the elements, and is borrowed.
+    let raw = unsafe { RawArray::new(start, array.len(), bindings::Element::number(kind), None) };
+    raw.ok().filter(|raw| raw.bytes() <= 16 << 10)
+}
+
 /// If it is a contiguous NumPy array of plain numbers that allows the `access`.
 #[inline(always)]
 fn as_plain<'a, 'py>(
     object: &'a Object<'py>,
     access: Access,
-) -> Option<(&'a Bound<'py, PyUntypedArray>, Kind)> {
+) -> Option<(&'a Bound<'py, PyUntypedArray>, *mut u8, Kind)> {
     let array = object.cast_exact::<PyUntypedArray>().ok()?;
     // SAFETY: it is a NumPy array, which always has a type, and the GIL is held.
-    let (flags, number, order) = unsafe {
+    let (start, flags, number, order) = unsafe {
         let array = &*_PyArray_GET_ITEM_DATA(array.as_array_ptr());
         let described = &*_PyDataType_GET_ITEM_DATA(array.descr);
-        (array.flags, described.type_num, described.byteorder as u8)
+        (array.data.cast(), array.flags, described.type_num, described.byteorder as u8)
     };
     let writes = if access == Access::Read { 0 } else { NPY_ARRAY_WRITEABLE };
     let needed = NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED | writes;
@@ -276,5 +281,5 @@ fn as_plain<'a, 'py>(
         [I8, U8, I16, U16, I32, U32, I64, U64, I64, U64, F32, F64]
     };
     let kind = KINDS.get((number as usize).wrapping_sub(1))?;
-    (flags & needed == needed && order != b'>').then_some((array, *kind))
+    (flags & needed == needed && order != b'>').then_some((array, start, *kind))
 }

@@ -1,8 +1,8 @@
 //! The collectives on arrays. Each is listed once, for a method of `Group` and one of `Collective`.
 
 use pyo3::prelude::*;
-use rankwire::bindings::Form;
-use rankwire::{Result, Root};
+use rankwire::bindings::{AnyReduction, Description, Form};
+use rankwire::{Reduction, Result, Root};
 
 use crate::array::{Access, Array};
 use crate::call::{Object, convert, invalid};
@@ -42,6 +42,32 @@ impl Collective {
 
 impl Group {
     #[inline(always)]
+    fn run_now(
+        &self,
+        py: Python<'_>,
+        form: fn(usize) -> Form,
+        arguments: Arguments,
+    ) -> PyResult<()> {
+        let Some((mut short, reduction)) = arguments.as_short(form) else {
+            return self.run_operands(py, &mut Operands::new(form, arguments));
+        };
+        self.run_short(py, &mut short, reduction)
+    }
+
+    #[inline(never)]
+    fn run_short(
+        &self,
+        py: Python<'_>,
+        short: &mut Description,
+        reduction: Reduction,
+    ) -> PyResult<()> {
+        self.with(py, |group| {
+            let collective = short.collective(AnyReduction::Builtin(reduction), &[], &[]);
+            group.run(collective, rankwire::Stream::NONE)
+        })
+    }
+
+    #[inline(never)]
     pub fn run_operands(&self, py: Python<'_>, operands: &mut Result<Operands>) -> PyResult<()> {
         let operands = self.or_refuse(py, operands.as_mut().map_err(|error| error.clone()))?;
         self.with(py, |group| {
@@ -87,7 +113,7 @@ macro_rules! collectives {
             #[pyo3(signature = ($($argument),+ $(, $op=None)?))]
             fn $name<'py>(&self, py: Python<'py>, $($argument: &Object<'py>),+ $(, $op: Option<&Object<'py>>)?) -> PyResult<()> {
                 let arguments = Arguments { $($argument: Some($argument),)+ $($op,)? ..Arguments::default() };
-                self.run_operands(py, &mut Operands::new($form, arguments))
+                self.run_now(py, $form, arguments)
             }
         )+}
 

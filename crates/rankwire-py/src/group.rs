@@ -43,17 +43,17 @@ fn closed() -> Error {
 impl Slot {
     #[inline(always)]
     fn entered<R>(&self, body: impl FnOnce() -> Result<R>) -> Result<R> {
-        LOCKED.with(|locked| {
-            if std::ptr::eq(locked.get(), self) {
-                return Err(invalid("group", "is in a call that has called this code"));
-            }
-            if STOPS.load(Relaxed) > 0 {
-                return Err(invalid("group", "is being stopped"));
-            }
-            let (outer, outcome) = (locked.replace(self), body());
-            locked.set(outer);
-            outcome
-        })
+        let outer = LOCKED.get();
+        if std::ptr::eq(outer, self) {
+            return Err(invalid("group", "is in a call that has called this code"));
+        }
+        if STOPS.load(Relaxed) > 0 {
+            return Err(invalid("group", "is being stopped"));
+        }
+        LOCKED.set(self);
+        let outcome = body();
+        LOCKED.set(outer);
+        outcome
     }
 
     /// Waits for other threads' calls.

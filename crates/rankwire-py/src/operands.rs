@@ -4,11 +4,11 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyString};
+use pyo3::types::{PyBool, PyBytes, PyInt, PyString};
 use rankwire::bindings::{AnyReduction, Custom, Description, Form, RawArray};
 use rankwire::{Collective, Data, Reduction, Result, Root};
 
-use crate::array::{Access, Array};
+use crate::array::{Access, Array, as_short};
 use crate::call::{Object, about, blame, choose, convert, helper, invalid};
 
 const REDUCTIONS: &[(&str, Reduction)] = &[
@@ -45,7 +45,6 @@ pub enum Op {
 
 impl Op {
     /// For the elements of `array`, which stands for `object`. None is a sum.
-    #[inline(always)]
     pub fn new(op: Option<&Object<'_>>, array: &Array, object: &Object<'_>) -> Result<Self> {
         let reduction = match op.map(|op| (op, op.cast::<PyString>())) {
             None => Reduction::Sum,
@@ -115,6 +114,24 @@ pub struct Arguments<'a, 'py> {
     pub receive_counts: Option<&'a Object<'py>>,
 }
 
+impl<'a> Arguments<'a, '_> {
+    /// The call, if it is a plain one on short arrays. `Operands` takes all others, and bad ones.
+    #[inline(always)]
+    pub fn as_short(&self, form: fn(usize) -> Form) -> Option<(Description<'a>, Reduction)> {
+        if self.counts.or(self.send_counts).is_some() {
+            return None;
+        }
+        let output = as_short(self.data.or(self.output)?, Access::Write)?;
+        let input = self.input.map_or(Some(output), |input| as_short(input, Access::Read))?;
+        let root =
+            self.root.map_or(Some(0), |root| root.cast_exact::<PyInt>().ok()?.extract().ok())?;
+        let name =
+            self.op.map_or(Some("sum"), |op| op.cast_exact::<PyString>().ok()?.to_str().ok())?;
+        let &(_, reduction) = REDUCTIONS.iter().find(|known| known.0 == name)?;
+        Some((Description { form: form(root), input, output }, reduction))
+    }
+}
+
 pub struct Operands {
     description: Description<'static>,
     input: Option<Array>,
@@ -125,7 +142,6 @@ pub struct Operands {
 
 impl Operands {
     /// `form` is given the root.
-    #[inline(always)]
     pub fn new(form: fn(usize) -> Form, arguments: Arguments) -> Result<Self> {
         let Arguments { data, input: given, output: result, op, root, .. } = arguments;
         let form = match (root, form(0)) {
@@ -176,7 +192,6 @@ impl Operands {
     }
 
     /// The call, and the stream for it.
-    #[inline(always)]
     pub fn collective(&mut self) -> (Collective<'_>, &rankwire::Stream) {
         let on_gpu = self.input.iter().chain(&self.output).find(|array| array.stream.is_some());
         let collective =

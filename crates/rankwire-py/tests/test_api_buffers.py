@@ -74,6 +74,7 @@ def test_calls_follow_the_current_stream(gpu):
     @on_ranks(gpu)
     def _(world):
         data = gpu(np.zeros(1 << 24, np.float32))
+        gpu.same(data[-1], 0)
         for _ in range(3):
             with gpu.use(stream := gpu.new_stream()):
                 data[...] = 0
