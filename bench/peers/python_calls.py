@@ -92,8 +92,12 @@ class Mpi(Library):
             "send-receive": partial(world.Sendrecv, source, after, 0, target, before),
         }
         call = calls.get(operation)
-        # MPI knows nothing of streams.
-        return (lambda: (self.synchronize(), call())) if call and MEMORY == "gpu" else call
+        return partial(self.when_ready, call) if call and MEMORY == "gpu" else call
+
+    def when_ready(self, call: Call) -> None:
+        """MPI knows nothing of streams."""
+        self.synchronize()
+        call()
 
     def maximum(self, value: float) -> float:
         return float(max(self.world.allgather(value)))

@@ -107,6 +107,14 @@ impl Foreign {
     }
 }
 
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        if self.orders.take().is_some() {
+            Python::try_attach(|py| drop(self.carrier.call_method0(py, "abandon")));
+        }
+    }
+}
+
 // SAFETY: the carrier touches only a transfer's own memory, and says that it is over afterwards.
 unsafe impl Network for Foreign {
     fn process(&self) -> usize {

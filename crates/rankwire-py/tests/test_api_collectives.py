@@ -74,7 +74,9 @@ def test_counts_are_of_rows(xp):
             xp.same(world.migrate(xp(whole + me), counts)[0], expected)
 
 
-@pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"])
+@pytest.mark.parametrize(
+    "dtype", ["?", "i1", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
+)
 def test_sums_of_each_type(xp, dtype):
     @on_ranks(xp)
     def _(world):

@@ -137,3 +137,9 @@ def test_a_timeout_and_a_callback():
             world.receive(np.ones(1), 1 - world.rank)
 
     rankwire.threads(2, body)
+
+
+def test_the_manual_runs():
+    manual = HERE.parents[2] / "docs/python.md"
+    first_example = manual.read_text().split("```python")[1].split("```")[0]
+    assert run_on_processes(2, "-c", first_example + "print(energy)").count("[6.]") == 2

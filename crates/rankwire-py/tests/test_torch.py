@@ -14,6 +14,7 @@ SCENARIOS = [
     "groups_errors_and_timeouts",
     "training_matches_gloo",
     "another_world_can_follow",
+    "exit_does_not_wait_for_a_call_that_nobody_answers",
 ]
 
 

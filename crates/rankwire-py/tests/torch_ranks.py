@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import rankwire
@@ -162,6 +162,10 @@ def groups_errors_and_timeouts():
         dist.all_reduce(data, group=ends)
         same(data, numbers(4)[[0, -1]].sum(0))
         dist.destroy_process_group(ends)
+    mesh = init_device_mesh(DEVICE, (size, 1), mesh_dim_names=("across", "alone"))
+    for name, total in (("across", size), ("alone", 1)):
+        dist.all_reduce(one := data.new_ones(1), group=mesh.get_group(name))
+        assert one.item() == total
     with pytest.raises(rankwire.Error, match="has a list of 1 tensors"):
         dist.all_gather([data.clone() for _ in range(size if me else 1)], data)
     work = dist.all_reduce(data[: 2 if me else 3], group=dist.new_group(), async_op=True)
@@ -239,6 +243,12 @@ def a_death_is_an_error():
         os._exit(0)
     with pytest.raises(rankwire.Error):
         dist.all_reduce(numbers(3)[0])
+
+
+def exit_does_not_wait_for_a_call_that_nobody_answers():
+    group = dist.new_group()
+    if dist.get_rank() == 0:
+        dist.all_reduce(numbers(3)[0], group=group, async_op=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ Result = TypeVar("Result")
 
 # In the order in which they were made, which is the same in all processes.
 open_clusters: list[_native.Cluster] = []
+# Each ends a thread that makes calls, which must not come out of torch while Python exits.
+thread_enders: set[Callable[[], None]] = set()
 
 
 def close_cluster(cluster: _native.Cluster) -> None:
@@ -25,6 +27,8 @@ def close_cluster(cluster: _native.Cluster) -> None:
 @atexit.register
 def _leave() -> None:
     _native.close_groups()
+    for end in list(thread_enders):
+        end()
     while open_clusters:
         close_cluster(open_clusters[-1])
 

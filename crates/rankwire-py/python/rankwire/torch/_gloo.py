@@ -7,6 +7,7 @@ of transfers that finish in order has a thread that waits for them.
 import ctypes
 import queue
 import threading
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -32,9 +33,8 @@ class GlooCarrier:
         self.rank, self.size = rank, size
         self.transfers = Transfers()
         self.lanes: dict[Lane, queue.SimpleQueue[tuple[int, Any]]] = {}
-        self.lock = threading.Lock()
-        # The last receive from any process.
-        self.listening: tuple[int, threading.Event] | None = None
+        self.lock = threading.Condition()
+        self.unfinished: set[int] = set()
         self.starter = threading.Thread(target=self.start_all, name="rankwire-gloo", daemon=True)
         self.starter.start()
 
@@ -44,7 +44,6 @@ class GlooCarrier:
             try:
                 tensors = [as_tensor(address, size)]
                 if peer is None:
-                    self.listening = number, threading.Event()
                     work = self.gloo.recv_anysource(tensors, tag)
                 else:
                     work = (self.gloo.send if sends else self.gloo.recv)(tensors, peer, tag)
@@ -56,6 +55,8 @@ class GlooCarrier:
                     self.lanes[lane] = queue.SimpleQueue()
                     threading.Thread(target=self.wait_for_all, args=[lane], daemon=True).start()
                 self.lanes[lane].put((number, work))
+                self.unfinished.add(number)
+            del work, tensors
 
     def wait_for_all(self, lane: Lane) -> None:
         started = self.lanes[lane]
@@ -77,8 +78,9 @@ class GlooCarrier:
             self.finish(number, problem)
 
     def finish(self, number: int, problem: str | None) -> None:
-        if self.listening and self.listening[0] == number:
-            self.listening[1].set()
+        with self.lock:
+            self.unfinished.discard(number)
+            self.lock.notify_all()
         self.transfers.finish(number, problem)
 
     def all_gather(self, own: bytes) -> bytes:
@@ -91,9 +93,18 @@ class GlooCarrier:
         """Gloo cannot cancel a receive, so each process sends the next one a byte for it."""
         self.starter.join()
         sent = self.gloo.send([torch.zeros(1, dtype=torch.uint8)], (self.rank + 1) % self.size, 0)
-        if is_receiving and self.listening:
-            self.listening[1].wait()
-        else:
+        if not is_receiving:
             self.gloo.recv_anysource([torch.zeros(1, dtype=torch.uint8)], 0).wait()
         sent.wait()
+        with self.lock:
+            self.lock.wait_for(lambda: not self.unfinished)
         self.gloo.barrier().wait()
+
+    def abandon(self) -> None:
+        """After a failure. A thread that came out of Gloo while Python exits would abort it."""
+        self.starter.join()
+        # No message has this tag, so the wait times out, and that closes all connections.
+        with suppress(RuntimeError):
+            self.gloo.recv_anysource([torch.zeros(1)], 1 << 16).wait(timedelta(milliseconds=1))
+        with self.lock:
+            self.lock.wait_for(lambda: not self.unfinished, IDLE_SECONDS)

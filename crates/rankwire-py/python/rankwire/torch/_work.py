@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._errors import Timeout
+from .._errors import Invalid, Timeout
 from .._native import Group, Sending
+from .._world import thread_enders
 
 Tensors = list[torch.Tensor]
 NO_TIMEOUT = timedelta(0)
@@ -163,6 +164,7 @@ class Worker:
         self.sides: dict[torch.device, Any] = {}
         self.thread = threading.Thread(target=self.work, name="rankwire-work", daemon=True)
         self.thread.start()
+        thread_enders.add(self.close)
 
     def work(self) -> None:
         while queued := self.calls.get():
@@ -170,6 +172,8 @@ class Worker:
             del queued
 
     def start(self, tensors: Tensors, call: Callable[[], object], used: Tensors) -> Queued:
+        if not self.thread.is_alive():
+            raise Invalid("the process group has been destroyed, or is that of a parent process")
         side = None
         if on_gpu := [tensor for tensor in used if tensor.is_cuda]:
             device = on_gpu[0].device
@@ -188,5 +192,6 @@ class Worker:
             self.last = None
 
     def close(self) -> None:
+        thread_enders.discard(self.close)
         self.calls.put(None)
         self.thread.join()
