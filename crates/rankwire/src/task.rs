@@ -8,6 +8,7 @@ use crate::Reduction;
 use crate::data::Region;
 use crate::element::Element;
 use crate::host::{Reduce, Reducer};
+use crate::memory::Storage;
 use crate::plan::exchange::Exchange;
 use crate::plan::{Area, Blocks, Place, Plan, Schedule, Staging};
 use crate::settings::Switches;
@@ -141,13 +142,29 @@ fn whereabouts(seat: &Seat, rank: usize, round: u64) -> *mut Whereabouts {
     seat.payload(rank, round, crate::sync::STAGE_BYTES).cast()
 }
 
+impl<'a> Region<'a> {
+    /// Its buffer, if that is one of the seat's group.
+    #[inline]
+    pub(crate) fn buffer_of(&self, seat: &Seat) -> Option<&'a Storage> {
+        self.storage().filter(|storage| storage.identity.group == seat.token)
+    }
+}
+
 impl Operands {
+    /// For a staged call on the host, in which a rank names no operands but its own.
+    pub fn keep_to_own<'a>(&mut self, ranks: usize, regions: impl Iterator<Item = &'a Region<'a>>) {
+        self.ranks = ranks;
+        self.addresses.clear();
+        regions.for_each(|region| {
+            self.addresses.extend(std::iter::repeat_n(region.start as usize, ranks))
+        });
+    }
+
     /// Tells the next round where this rank's are.
     pub fn offer<'a>(seat: &mut Seat, regions: impl Iterator<Item = &'a Region<'a>>) {
         for (index, region) in regions.enumerate() {
             let address = region.start as usize;
-            let storage = region.storage().filter(|storage| storage.identity.group == seat.token);
-            let (buffer, offset) = storage.map_or((0, 0), |storage| {
+            let (buffer, offset) = region.buffer_of(seat).map_or((0, 0), |storage| {
                 (storage.identity.number, address - storage.start() as usize)
             });
             // SAFETY: by the board's rule 3 this rank owns its next stage.

@@ -13,6 +13,7 @@ pub use combine::{Reduce, Reducer};
 pub(crate) use exchange::HostHalo;
 use smallvec::SmallVec;
 
+use crate::data::Region;
 use crate::plan::{self, Move, Mover, Place, Point, Staging};
 use crate::sync::{STAGE_BYTES, Seat};
 use crate::task::{self, Operands, Task};
@@ -25,6 +26,14 @@ const TINY_BYTES: usize = 512;
 /// Below this length, an input that a peer has read is still in that peer's cache when its owner
 /// next writes it. Between distant cores, taking it back costs more than staging does.
 const CACHED_BYTES: usize = 4 << 20;
+
+// What a rank says in the round that opens a larger call.
+/// Where its operands are, as the call may be direct.
+const OFFERS: u8 = 0;
+/// That the call is staged.
+const STAGES: u8 = 1;
+/// That too, and that its first window is in its stage: it did not wait for the others to copy that.
+const HAS_PUBLISHED: u8 = 2;
 
 pub(crate) struct Executor {
     /// Each rank is its own party.
@@ -264,31 +273,54 @@ impl Executor {
     }
 
     fn follow_schedule(&mut self, seat: &mut Seat, tasks: &[Task]) -> Result<()> {
-        Operands::offer(seat, task::regions(tasks));
-        seat.meet()?;
-        let (party, ranks) = (seat.rank(), seat.size());
+        let (party, ranks, regions) = (seat.rank(), seat.size(), task::regions(tasks));
         let pays =
             |task: &Task| task.plan.longest_block() >= CACHED_BYTES || task.is_within_one_buffer();
-        let direct =
-            self.operands.resolve(seat, task::regions(tasks), tasks.iter().all(pays)) || ranks == 1;
+        let in_buffer = |region: &Region| region.buffer_of(seat).is_some();
+        let opening = match () {
+            () if ranks == 1 || tasks.iter().all(pays) && regions.clone().all(in_buffer) => OFFERS,
+            // A batch lists its calls in the stage.
+            () if seat.call().parts().is_some() => STAGES,
+            () => HAS_PUBLISHED,
+        };
         let share = Operands::stage_share(tasks, STAGE_BYTES);
         let party_of = Task::by_array(tasks, &self.party_of);
-        let staging = if direct { Staging::Direct } else { Staging::Through(share) };
-        let schedule = |index: usize| {
+        let schedule = |index: usize, direct: bool| {
             let plan = &tasks[index].plan;
             let workers = (plan.is_divisible() && (direct || plan.reduces())).then_some(ranks);
+            let staging = if direct { Staging::Direct } else { Staging::Through(share) };
             tasks[index].schedule(index, (party, &party_of), staging, workers)
         };
+        self.operands.keep_to_own(ranks, regions.clone());
+        let (operands, lanes, window_round) =
+            (&mut self.operands, &mut self.lanes, seat.round() + 1);
         let mut mover = HostMover {
             seat,
             tasks,
-            operands: &self.operands,
-            lanes: &mut self.lanes,
-            direct,
+            operands,
+            lanes,
+            direct: false,
+            is_ahead: false,
             share,
-            window_round: 0,
+            window_round,
         };
-        plan::run(tasks.len(), schedule, &mut mover).map_err(|error| seat.fail(error))?;
+        match opening {
+            OFFERS => Operands::offer(mover.seat, regions.clone()),
+            STAGES => {}
+            _ => (0..tasks.len())
+                .try_for_each(|index| schedule(index, false).publish_first(&mut mover))?,
+        }
+        mover.seat.offer(opening);
+        mover.seat.meet()?;
+        let mut peers = (0..ranks).filter(|&peer| peer != party);
+        let is_common = peers.all(|peer| mover.seat.offered::<u8>(peer) == opening);
+        mover.is_ahead = is_common && opening == HAS_PUBLISHED;
+        let direct = is_common
+            && opening == OFFERS
+            && (mover.operands.resolve(mover.seat, regions, true) || ranks == 1);
+        mover.direct = direct;
+        plan::run(tasks.len(), |index| schedule(index, direct), &mut mover)
+            .map_err(|error| seat.fail(error))?;
         // A rank that gave up may have changed its input while the others were reading it.
         if direct { seat.check() } else { Ok(()) }
     }
@@ -309,9 +341,11 @@ impl Task<'_> {
 struct HostMover<'a> {
     seat: &'a mut Seat,
     tasks: &'a [Task<'a>],
-    operands: &'a Operands,
+    operands: &'a mut Operands,
     lanes: &'a mut LaneLists,
     direct: bool,
+    /// The schedule has not yet reached its first barrier, which the opening round has stood for.
+    is_ahead: bool,
     share: usize,
     /// The round that publishes the current window.
     window_round: u64,
@@ -319,7 +353,7 @@ struct HostMover<'a> {
 
 impl Mover for HostMover<'_> {
     fn next_window(&mut self) {
-        self.window_round = self.seat.round() + 1;
+        self.window_round = self.seat.round() + u64::from(!self.is_ahead);
     }
 
     fn transfer(
@@ -330,6 +364,9 @@ impl Mover for HostMover<'_> {
         sources: impl Iterator<Item = Place>,
         targets: impl Iterator<Item = Place>,
     ) -> Result<()> {
+        if self.is_ahead {
+            return Ok(());
+        }
         let stage = |rank| self.seat.payload(rank, self.window_round, STAGE_BYTES) as usize;
         let address =
             |place| self.operands.address(self.tasks, task, place, self.share, stage) as *mut u8;
@@ -342,6 +379,10 @@ impl Mover for HostMover<'_> {
 
     fn barrier(&mut self, point: Point) -> Result<()> {
         // With nothing to publish, the round that opened the call has done this.
-        if self.direct && point == Point::BeforeWork { Ok(()) } else { self.seat.step() }
+        if std::mem::take(&mut self.is_ahead) || self.direct && point == Point::BeforeWork {
+            Ok(())
+        } else {
+            self.seat.step()
+        }
     }
 }

@@ -148,6 +148,11 @@ impl Schedule<'_> {
         [0..own.start, own.end..window.bytes]
     }
 
+    /// What `run` does before its first barrier, which reads only the inputs.
+    pub fn publish_first(&self, mover: &mut impl Mover) -> Result<()> {
+        self.publish(mover, &self.window(0))
+    }
+
     fn publish(&self, mover: &mut impl Mover, window: &Window) -> Result<()> {
         if matches!(self.staging, Staging::Direct) {
             return Ok(());
