@@ -1,6 +1,7 @@
 //! The receiver's end of a chain of envelopes, and the matching of messages to receives.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -74,23 +75,35 @@ impl Inbox {
 
 impl Mail {
     /// Reads the envelopes that `from` has posted since the last time.
-    #[inline]
     pub(super) fn drain<'a>(
         &self,
         state: &'a mut State,
         from: usize,
     ) -> Result<Option<&'a mut Inbox>> {
+        self.drain_until(state, from, |_| false)
+    }
+
+    /// As `drain`, until the inbox `has_enough`. Looking at one more envelope is a cache miss.
+    #[inline(always)]
+    fn drain_until<'a>(
+        &self,
+        state: &'a mut State,
+        from: usize,
+        mut has_enough: impl FnMut(&Inbox) -> bool,
+    ) -> Result<Option<&'a mut Inbox>> {
         let State { inboxes, segments, .. } = state;
         let first = || self.board.pigeonhole(self.rank, from).first.load(Acquire);
-        if !inboxes.contains_key(&from) && first() == 0 {
-            return Ok(None);
-        }
-        let inbox = inboxes.entry(from).or_default();
+        let inbox = match inboxes.entry(from) {
+            Entry::Vacant(_) if first() == 0 => return Ok(None),
+            entry => entry.or_default(),
+        };
         if inbox.next.is_none() && first() != 0 {
             (inbox.next, inbox.serial) =
                 (Some(segments.letter(first())?), self.process.settings.count_from);
         }
-        while let Some(letter) = inbox.next.filter(|letter| letter.is_posted()) {
+        while !has_enough(inbox)
+            && let Some(letter) = inbox.next.filter(|letter| letter.is_posted())
+        {
             let header = letter.header();
             inbox.next = Some(segments.letter(header.next)?);
             inbox.serial += 1;
@@ -161,8 +174,18 @@ impl Mail {
         let present = if needed { self.check_present(claim.from) } else { Ok(()) };
         let mut state = self.lock();
         let Some((from, line)) = self.far(claim.from).zip(self.line.as_ref()) else {
-            let inbox = self.drain(&mut state, claim.from)?;
-            let found = inbox.and_then(|inbox| inbox.find(claim).map(|index| look(inbox, index)));
+            let (mut found, mut searched) = (None, 0);
+            let has_it = |inbox: &Inbox| {
+                // Searching after every envelope would be quadratic.
+                let mut new =
+                    inbox.messages.range(std::mem::replace(&mut searched, inbox.messages.len())..);
+                if new.any(|message| message.0 == claim.tag) {
+                    found = inbox.find(claim);
+                }
+                found.is_some()
+            };
+            let inbox = self.drain_until(&mut state, claim.from, has_it)?;
+            let found = inbox.zip(found).map(|(inbox, index)| look(inbox, index));
             return found.map_or(present.map(|()| None), |found| Ok(Some(found)));
         };
         let (inbox, lane) = (state.inboxes.entry(claim.from).or_default(), Lane::MESSAGES);

@@ -24,6 +24,7 @@ mod segments;
 mod send;
 mod straight;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -102,6 +103,8 @@ pub(crate) struct Mail {
     pub gpu: Arc<GpuChoice>,
     group: u64,
     crowded: bool,
+    /// Until then, no send needs the lock to know that it has room.
+    has_been_backlogged: AtomicBool,
     pub process: Arc<Process>,
     /// Each stream that has work on messages holds on to it.
     state: Arc<Mutex<State>>,
@@ -167,6 +170,7 @@ impl Mail {
             gpu,
             group: seat.group,
             crowded: seat.crowded,
+            has_been_backlogged: AtomicBool::new(false),
             process,
             state,
             streams,

@@ -170,6 +170,9 @@ impl Mail {
         outbox.serial += 1;
         outbox.backlog_bytes += if captured { 0 } else { block.1 };
         outbox.sent.push(Sent { letter, kind, captured, block });
+        if outbox.sent.len() > MAX_BACKLOG_MESSAGES || outbox.backlog_bytes > MAX_BACKLOG_BYTES {
+            self.has_been_backlogged.store(true, Relaxed);
+        }
         Ok(Draft { letter, header: Header { kind, tag, call, next: next.offset } })
     }
 
@@ -179,6 +182,9 @@ impl Mail {
         self.check()?;
         if let Some(rank) = self.far(to) {
             return self.has_room_far(rank);
+        }
+        if !self.has_been_backlogged.load(Relaxed) {
+            return Ok(true);
         }
         let mut state = self.lock();
         let is_short = |outbox: &Outbox, messages: usize| {

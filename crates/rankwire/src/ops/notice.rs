@@ -39,27 +39,38 @@ impl Notice {
     #[inline(always)]
     pub unsafe fn post(
         seat: &mut Seat,
-        counts: impl Iterator<Item = usize> + Clone,
+        sends: impl Fn(usize) -> usize,
+        expects: impl Fn(usize) -> usize,
         input: *const u8,
         carried: Option<usize>,
     ) {
-        let fits = |count: usize| count as i8 as usize == count;
-        let form = match carried {
-            Some(bytes) if 2 * seat.size() + bytes < INLINE_BYTES && counts.clone().all(fits) => {
-                SHORT
-            }
-            Some(_) => COUNTS_AND_INPUT,
-            None => COUNTS,
-        };
-        let own = Self::at(seat, seat.rank(), seat.round() + 1, form);
-        seat.offer(form);
+        let (ranks, round) = (seat.size(), seat.round() + 1);
+        let (mut own, mut fits) = (Self::at(seat, seat.rank(), round, SHORT), false);
         // SAFETY: by the board's rule 3 this rank owns its next payloads. A stage has room for the
         // counts of the largest group and a small input.
         unsafe {
-            counts.enumerate().for_each(|(index, count)| match form {
-                SHORT => own.counts.add(index).write(count as u8),
-                _ => own.counts.cast::<usize>().add(index).write(count),
-            });
+            if carried.is_some_and(|bytes| 2 * ranks + bytes < INLINE_BYTES) {
+                fits = true;
+                for peer in 0..ranks {
+                    for (index, count) in [(peer, sends(peer)), (ranks + peer, expects(peer))] {
+                        fits &= count as i8 as usize == count;
+                        own.counts.add(index).write(count as u8);
+                    }
+                }
+            }
+            if !fits {
+                own = Self::at(
+                    seat,
+                    seat.rank(),
+                    round,
+                    if carried.is_some() { COUNTS_AND_INPUT } else { COUNTS },
+                );
+                for peer in 0..ranks {
+                    own.counts.cast::<usize>().add(peer).write(sends(peer));
+                    own.counts.cast::<usize>().add(ranks + peer).write(expects(peer));
+                }
+            }
+            seat.offer(own.form);
             if let Some((place, bytes)) = own.input().zip(carried) {
                 copy(place, input, bytes);
             }

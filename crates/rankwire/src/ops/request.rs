@@ -104,11 +104,10 @@ impl<D: Send + 'static> Request<D> {
     }
 
     fn try_start(&mut self, group: &mut Group, stream: &Stream) -> Result<()> {
-        self.wait()?;
+        let work = self.finish()?;
         if !group.is_member() {
             return Ok(());
         }
-        let work = self.idle_work();
         // What goes wrong here is told to the other ranks when the job runs.
         (work.after, work.outcome) =
             match stream.0.as_ref().map(|queue| pin_order(work, group, queue)).transpose() {
@@ -128,8 +127,7 @@ impl<D: Send + 'static> Request<D> {
 
     /// Runs it on this thread, as [`Group::run`] does, after waiting for the last run.
     pub fn run(&mut self, group: &mut Group, stream: &Stream) -> Result<&mut D> {
-        self.wait()?;
-        let Work { data, describe, .. } = self.idle_work();
+        let Work { data, describe, .. } = self.finish()?;
         group.run(describe(data), stream)?;
         Ok(data)
     }
@@ -154,6 +152,10 @@ impl<D: Send + 'static> Request<D> {
     /// Waits for the other ranks, and gives access to the data. On a GPU stream, the result is there
     /// for the work that is queued on it from now on. An error is returned once.
     pub fn wait(&mut self) -> Result<&mut D> {
+        self.finish().map(|work| &mut work.data)
+    }
+
+    fn finish(&mut self) -> Result<&mut Work<D>> {
         if let Some(flight) = &self.flight {
             flight.backlog.finish(flight.number)?;
         }
@@ -162,7 +164,7 @@ impl<D: Send + 'static> Request<D> {
         if let Some((end, queue)) = std::mem::replace(&mut work.outcome, Ok(None))?.zip(queue) {
             end.hold_back(&queue)?;
         }
-        Ok(&mut work.data)
+        Ok(work)
     }
 
     /// Waits, and gives the data back with the outcome.
@@ -212,7 +214,7 @@ impl Member {
         match side {
             Ok(side) => {
                 let stream = Stream(side);
-                self.run(collective, &stream)?;
+                self.run_quickly(collective, &stream)?;
                 stream.0.as_ref().map(Mark::new).transpose()
             }
             Err(error) => {

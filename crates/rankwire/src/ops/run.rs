@@ -16,27 +16,7 @@ impl Group {
     pub fn run(&mut self, collective: Collective, stream: &Stream) -> Result<()> {
         let mut member = self.member()?;
         let Some(member) = member.as_deref_mut() else { return Ok(()) };
-        // Inlined, and with nothing in it that takes the collective's address, this part folds down
-        // to the few instructions that one operation needs.
-        let (rank, ranks) = (member.seat.rank(), member.seat.size());
-        if stream.gpu().is_none()
-            && member.far.is_none()
-            && collective.is_simple()
-            && collective.memory() == Memory::Host
-            && collective.check_equal(rank, ranks).is_ok()
-            && let Some(total) = collective.unchecked_task(ranks).small_bytes()
-        {
-            member.seat.enter(collective.call(ranks))?;
-            return member.host.run_small(
-                &mut member.seat,
-                &[collective.unchecked_task(ranks)],
-                total,
-            );
-        }
-        if collective.varies() {
-            return member.run_varying(&collective, stream);
-        }
-        member.run(Collective { ..collective }, stream)
+        member.run_quickly(collective, stream)
     }
 
     /// Runs up to [`MAX_BATCH`] independent collectives together. Small ones take a single round on
@@ -72,8 +52,29 @@ impl Group {
 }
 
 impl Member {
+    /// Inlined, and with nothing in it that takes the collective's address, this folds down to the
+    /// few instructions that one operation needs.
+    #[inline(always)]
+    pub(super) fn run_quickly(&mut self, collective: Collective, stream: &Stream) -> Result<()> {
+        let (rank, ranks) = (self.seat.rank(), self.seat.size());
+        if stream.gpu().is_none()
+            && self.far.is_none()
+            && collective.is_simple()
+            && collective.memory() == Memory::Host
+            && collective.check_equal(rank, ranks).is_ok()
+            && let Some(total) = collective.unchecked_task(ranks).small_bytes()
+        {
+            self.seat.enter(collective.call(ranks))?;
+            return self.host.run_small(&mut self.seat, &[collective.unchecked_task(ranks)], total);
+        }
+        if collective.varies() {
+            return self.run_varying(&collective, stream);
+        }
+        self.run(Collective { ..collective }, stream)
+    }
+
     #[inline(never)]
-    pub(super) fn run(&mut self, mut collective: Collective, stream: &Stream) -> Result<()> {
+    fn run(&mut self, mut collective: Collective, stream: &Stream) -> Result<()> {
         if let Some(Root::Me(claim)) = collective.root {
             collective.root = Some(Root::Rank(self.find_root(claim)?));
         }

@@ -244,18 +244,17 @@ impl Member {
             checked.and_then(|sent| if on_host { stream.wait().map(|()| sent) } else { Ok(sent) });
         let bytes = sent.map_err(|error| self.refuse(error))? * size;
 
-        let linked = |from, to| pattern.sends(from) && pattern.receives(to);
-        let sends = |to| {
-            if linked(rank, to) {
-                collective.send_counts.map_or(collective.input.len, |counts| counts[to])
-            } else {
-                0
-            }
+        let (is_sender, is_receiver) = (pattern.sends(rank), pattern.receives(rank));
+        let sends = |to| match collective.send_counts {
+            _ if !(is_sender && pattern.receives(to)) => 0,
+            Some(counts) => counts[to],
+            None => collective.input.len,
         };
         let expects = |from| match collective.receive_counts {
             _ if learns => ANY,
-            _ if !linked(from, rank) => 0,
-            counts => counts.map_or(collective.output.len, |counts| counts[from]),
+            _ if !(is_receiver && pattern.sends(from)) => 0,
+            Some(counts) => counts[from],
+            None => collective.output.len,
         };
         if self.far.is_some() {
             let (input, expects) =
@@ -265,20 +264,19 @@ impl Member {
             return Ok(Announced::Far(Box::new(deal)));
         }
         let carried = (on_host && bytes <= SMALL_BYTES).then_some(bytes);
-        let counts = (0..ranks).map(sends).chain((0..ranks).map(expects));
         // SAFETY: the input has been checked to hold `bytes`.
-        unsafe { Notice::post(&mut self.seat, counts, collective.input.start, carried) };
+        unsafe { Notice::post(&mut self.seat, sends, expects, collective.input.start, carried) };
         self.seat.meet()?;
 
         let mut table = std::mem::take(&mut self.table);
         // Once a peer has read this rank's notice, reading it here would be a cache miss.
-        let notice = |peer| (peer != rank).then(|| Notice::of(&self.seat, peer));
+        let notice = |peer| Notice::of(&self.seat, peer);
         table.clear();
         for from in 0..ranks {
             for to in 0..ranks {
-                let sent = notice(from).map_or_else(|| sends(to), |notice| notice.count(to));
+                let sent = if from == rank { sends(to) } else { notice(from).count(to) };
                 let expected =
-                    notice(to).map_or_else(|| expects(from), |notice| notice.count(ranks + from));
+                    if to == rank { expects(from) } else { notice(to).count(ranks + from) };
                 if sent != expected && expected != ANY {
                     return Err(self.counts_differ([from, to], [sent, expected]));
                 }
@@ -286,7 +284,7 @@ impl Member {
             }
         }
         let carried = carried.is_some()
-            && (0..ranks).filter_map(notice).all(|notice| notice.input().is_some());
+            && (0..ranks).all(|peer| peer == rank || notice(peer).input().is_some());
         self.table = table;
         Ok(Announced::Near { carried: carried.then_some(round) })
     }
