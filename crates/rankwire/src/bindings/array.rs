@@ -77,6 +77,16 @@ impl<'a> RawArray<'a> {
         Ok(Self { region: Region { start, len, ..whole }, element })
     }
 
+    /// `len` of this rank's elements of `buffer`, from number `start` on.
+    ///
+    /// # Safety
+    /// Nothing else may write them until the calls on them have returned, or read an output.
+    #[inline]
+    pub unsafe fn view(buffer: &'a Buffer<Erased>, start: usize, len: usize) -> Result<Self> {
+        let start = buffer.view(start..start.saturating_add(len))?.region().start;
+        Ok(Self { region: Region { start, len, ..buffer.region() }, element: buffer.element })
+    }
+
     /// The address of the first element.
     #[inline]
     pub fn start(&self) -> *mut u8 {
