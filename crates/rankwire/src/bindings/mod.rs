@@ -79,6 +79,18 @@ impl Group {
         self.counted(|group| group.refuse_as(Operation::UnknownAllocation, error))
     }
 
+    /// As [`refuse`](Self::refuse), in the place of a halo's exchange. Between hosts this stops the
+    /// group, as other hosts hear only from their neighbours.
+    #[cold]
+    pub fn refuse_exchange(&mut self, error: Error) -> Error {
+        if let Ok(Some(mut member)) = self.member()
+            && member.far.is_some()
+        {
+            return member.break_off(error);
+        }
+        self.refuse(error)
+    }
+
     fn refuse_as(&mut self, operation: Operation, error: Error) -> Error {
         match self.member() {
             Ok(Some(mut member)) => match member.seat.enter(Call::new(operation)) {
