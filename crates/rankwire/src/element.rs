@@ -185,11 +185,12 @@ impl Element {
     /// Fails unless an `argument` of this type has the one that its call is `expected` to have.
     #[inline(always)]
     pub(crate) fn check(self, argument: &'static str, expected: Self) -> Result<()> {
+        /// An array is made only when it is needed. Two arguments would be copied beforehand.
         #[cold]
-        fn differs(argument: &'static str, found: Element, expected: Element) -> Error {
+        fn differs(argument: &'static str, [found, expected]: [Element; 2]) -> Error {
             Error::invalid(argument, format_args!("has elements of {found}, not {expected}"))
         }
-        if self == expected { Ok(()) } else { Err(differs(argument, self, expected)) }
+        if self == expected { Ok(()) } else { Err(differs(argument, [self, expected])) }
     }
 }
 

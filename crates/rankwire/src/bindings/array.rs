@@ -30,7 +30,7 @@ impl<'a> RawArray<'a> {
     /// They must be there, and writable if they are used as an output, until the calls on them have
     /// returned. Nothing else may write them meanwhile, or read an output. On a GPU, the contract is
     /// that of [`GpuSlice::from_raw`](crate::GpuSlice::from_raw).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(
         start: *mut u8,
         len: usize,
@@ -81,7 +81,7 @@ impl<'a> RawArray<'a> {
     ///
     /// # Safety
     /// Nothing else may write them until the calls on them have returned, or read an output.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn view(buffer: &'a Buffer<Erased>, start: usize, len: usize) -> Result<Self> {
         let start = buffer.view(start..start.saturating_add(len))?.region().start;
         Ok(Self { region: Region { start, len, ..buffer.region() }, element: buffer.element })

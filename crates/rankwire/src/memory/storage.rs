@@ -142,7 +142,7 @@ impl Storage {
     }
 
     /// Fails unless this process can use the contents.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self) -> Result<()> {
         match self.spoiled.get() {
             _ if self.generation.is_inherited() => Err(Error::Forked),

@@ -156,6 +156,7 @@ impl Collective<'_> {
         self.unchecked.is_some() || self.memory() == Memory::Gpu
     }
 
+    #[inline(always)]
     fn check_on_gpu(&self, rank: usize, pattern: &Plan) -> Result<()> {
         let (sends, receives) = (pattern.sends(rank), pattern.receives(rank));
         for (argument, region, used) in
