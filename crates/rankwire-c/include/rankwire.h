@@ -30,7 +30,7 @@
 #define RANKWIRE_MAX_DIMENSIONS 6
 
 // How a call went. `rankwire_last_error` has the details of a failure.
-typedef enum {
+typedef enum rankwire_status {
     // Success.
     RANKWIRE_OK = 0,
     // An argument is wrong, or a handle is null, freed or in use. Nothing has changed.
@@ -68,7 +68,7 @@ typedef enum {
 } rankwire_status;
 
 // How the data of halos and channels gets from one rank to another.
-typedef enum {
+typedef enum rankwire_path {
     // It stays on the GPU that both use.
     RANKWIRE_PATH_SAME_GPU,
     // It goes from one GPU to the other.
@@ -149,7 +149,7 @@ typedef uint32_t rankwire_type;
 // Elements that a call reads or writes. It owns nothing, and can be kept and copied. Its fields
 // are private: make one with `rankwire_host`, `rankwire_gpu`, `rankwire_whole` or `rankwire_view`.
 // What is wrong with it is reported by the call that is given it.
-typedef struct {
+typedef struct rankwire_array {
     const void *origin;
     size_t offset;
     size_t len;
@@ -158,7 +158,7 @@ typedef struct {
 } rankwire_array;
 
 // What a buffer is now. The addresses are valid until it is grown or freed.
-typedef struct {
+typedef struct rankwire_buffer_info {
     // This rank's part.
     void *data;
     // How many elements this rank asked for.
@@ -184,7 +184,7 @@ typedef uint32_t rankwire_reduction;
 typedef int (*rankwire_merge)(void *total, const void *next, size_t count, void *context);
 
 // A collective and its arguments. Leave at zero what it has no use for.
-typedef struct {
+typedef struct rankwire_collective {
     rankwire_operation operation;
     // A broadcast has none. With none, `RANKWIRE_ALL_REDUCE` and `RANKWIRE_REDUCE` work in place.
     rankwire_array input;
@@ -202,7 +202,7 @@ typedef struct {
 } rankwire_collective;
 
 // A message that is waiting to be received.
-typedef struct {
+typedef struct rankwire_arrival {
     // The rank that sent it, or `RANKWIRE_NONE` if there is no message.
     size_t from;
     // How many elements it has.
@@ -211,7 +211,7 @@ typedef struct {
 
 // The elements of an array that a channel carries: `count` blocks of `block` elements. The first is
 // at `start`, and each is `stride` elements after the one before. NULL stands for the whole array.
-typedef struct {
+typedef struct rankwire_span {
     size_t start;
     size_t block;
     size_t count;
@@ -219,7 +219,7 @@ typedef struct {
 } rankwire_span;
 
 // `len` elements or cells, from number `start` on.
-typedef struct {
+typedef struct rankwire_range {
     size_t start;
     size_t len;
 } rankwire_range;
@@ -228,7 +228,7 @@ typedef struct {
 typedef size_t (*rankwire_map)(const size_t *coordinates, void *context);
 
 // A grid as one rank sees it. Entries past its dimensions are 0.
-typedef struct {
+typedef struct rankwire_grid_info {
     size_t dimensions;
     // How many ranks lie along each dimension.
     size_t extents[RANKWIRE_MAX_DIMENSIONS];
@@ -243,7 +243,7 @@ typedef struct {
 typedef uint32_t rankwire_order;
 
 // How a Cartesian halo differs from the default, which is all zeros.
-typedef struct {
+typedef struct rankwire_halo_options {
     // How many ghosts there are on each side, in each dimension. NULL for 1.
     const size_t *widths;
     // Whether the edges and corners are filled as well as the faces.
@@ -252,7 +252,7 @@ typedef struct {
 } rankwire_halo_options;
 
 // The arrays that a halo is for, ghosts included.
-typedef struct {
+typedef struct rankwire_halo_info {
     // How many elements they have.
     size_t cells;
     // Their extents, and then zeros. An indexed halo has one dimension.
@@ -260,7 +260,7 @@ typedef struct {
 } rankwire_halo_info;
 
 // One array of an exchange.
-typedef struct {
+typedef struct rankwire_field {
     rankwire_array data;
     // Left at zero, or for an indexed halo what is added to each ghost, as at a periodic boundary.
     rankwire_array shifts;
@@ -286,52 +286,33 @@ typedef struct {
 
 // A byte that can only be copied.
 #define RANKWIRE_BYTE 0
-
 #define RANKWIRE_I8 1
-
 #define RANKWIRE_U8 2
-
 #define RANKWIRE_I16 3
-
 #define RANKWIRE_U16 4
-
 #define RANKWIRE_I32 5
-
 #define RANKWIRE_U32 6
-
 #define RANKWIRE_I64 7
-
 #define RANKWIRE_U64 8
-
 #define RANKWIRE_F16 9
-
 #define RANKWIRE_BF16 10
-
 #define RANKWIRE_F32 11
-
 #define RANKWIRE_F64 12
-
 #define RANKWIRE_COMPLEX_F32 13
-
 #define RANKWIRE_COMPLEX_F64 14
 
 // A value and then its location, an unsigned integer as wide. Min and max keep both.
 #define RANKWIRE_LOCATED_I32 15
-
 #define RANKWIRE_LOCATED_I64 16
-
 #define RANKWIRE_LOCATED_F32 17
-
 #define RANKWIRE_LOCATED_F64 18
 
 // Integers wrap.
 #define RANKWIRE_SUM 0
-
 #define RANKWIRE_PRODUCT 1
 
 // NaN wins, and -0 is less than +0.
 #define RANKWIRE_MIN 2
-
 #define RANKWIRE_MAX 3
 
 // Integers cannot overflow, and round towards zero.
@@ -339,43 +320,24 @@ typedef struct {
 
 // This and the rest are for integers.
 #define RANKWIRE_BIT_AND 5
-
 #define RANKWIRE_BIT_OR 6
-
 #define RANKWIRE_BIT_XOR 7
-
 #define RANKWIRE_LOGICAL_AND 8
-
 #define RANKWIRE_LOGICAL_OR 9
-
 #define RANKWIRE_LOGICAL_XOR 10
-
 #define RANKWIRE_BROADCAST 1
-
 #define RANKWIRE_ALL_REDUCE 2
-
 #define RANKWIRE_REDUCE 3
-
 #define RANKWIRE_REDUCE_SCATTER 4
-
 #define RANKWIRE_SCAN 5
-
 #define RANKWIRE_EXCLUSIVE_SCAN 6
-
 #define RANKWIRE_ALL_GATHER 7
-
 #define RANKWIRE_GATHER 8
-
 #define RANKWIRE_SCATTER 9
-
 #define RANKWIRE_ALL_TO_ALL 10
-
 #define RANKWIRE_ALL_GATHER_VARYING 11
-
 #define RANKWIRE_GATHER_VARYING 12
-
 #define RANKWIRE_SCATTER_VARYING 13
-
 #define RANKWIRE_ALL_TO_ALL_VARYING 14
 
 // The last, as in C.
@@ -420,7 +382,8 @@ rankwire_status rankwire_mpi_init(rankwire_cluster **cluster);
 rankwire_status rankwire_mpi_adopt(size_t communicator, rankwire_cluster **cluster);
 
 // As `rankwire_join`. Each process has the rank that it has in the communicator.
-rankwire_status rankwire_cluster_join(rankwire_cluster *cluster, rankwire_group **world);
+rankwire_status rankwire_cluster_join(rankwire_cluster *cluster,
+                                      rankwire_group **world);
 
 // As `rankwire_threads`, in each process of the cluster.
 rankwire_status rankwire_cluster_threads(rankwire_cluster *cluster,
@@ -468,7 +431,9 @@ rankwire_status rankwire_split_scope(rankwire_group *group,
 
 // The group of the first rank of each `colour`. Collective. The other ranks get it from outside:
 // their collectives on it return at once and change nothing.
-rankwire_status rankwire_leaders(rankwire_group *group, size_t colour, rankwire_group **part);
+rankwire_status rankwire_leaders(rankwire_group *group,
+                                 size_t colour,
+                                 rankwire_group **part);
 
 // The group of these `count` ranks, in this order. Only they call it, with the same list.
 rankwire_status rankwire_part(rankwire_group *group,
@@ -491,14 +456,17 @@ rankwire_status rankwire_stream_create(rankwire_group *group,
 
 // Wraps a `cudaStream_t` of this rank's GPU, which must outlive the handle. NULL is the legacy
 // default stream. The per-thread default stream is refused.
-rankwire_status rankwire_stream_wrap(rankwire_group *group, void *raw, rankwire_stream **stream);
+rankwire_status rankwire_stream_wrap(rankwire_group *group,
+                                     void *raw,
+                                     rankwire_stream **stream);
 
 // Its `cudaStream_t`, for the caller's own work. NULL if it is no GPU stream.
 rankwire_status rankwire_stream_raw(const rankwire_stream *stream, void **raw);
 
 // Waits for `stream` and for all that this rank has started on the group. Success is what says that
 // the results of GPU calls are good. Not collective.
-rankwire_status rankwire_synchronize(rankwire_group *group, const rankwire_stream *stream);
+rankwire_status rankwire_synchronize(rankwire_group *group,
+                                     const rankwire_stream *stream);
 
 // The type of so many numbers side by side, as in `double[3]`. Halos can shift and add these.
 // Types are not freed, and asking again gives the same one.
@@ -557,7 +525,8 @@ rankwire_status rankwire_grow_equal(rankwire_group *group,
                                     double factor);
 
 // Its addresses and lengths. Order the accesses of different ranks with a barrier or a signal.
-rankwire_status rankwire_buffer_describe(const rankwire_buffer *buffer, rankwire_buffer_info *info);
+rankwire_status rankwire_buffer_describe(const rankwire_buffer *buffer,
+                                         rankwire_buffer_info *info);
 
 // Runs any collective. This is the way to pass a reduction of your own.
 rankwire_status rankwire_run(rankwire_group *group,
@@ -566,7 +535,8 @@ rankwire_status rankwire_run(rankwire_group *group,
 
 // With no GPU stream, returns once all ranks have called it. With one, holds back the stream's
 // later work until all ranks' streams have done their earlier work.
-rankwire_status rankwire_barrier(rankwire_group *group, const rankwire_stream *stream);
+rankwire_status rankwire_barrier(rankwire_group *group,
+                                 const rankwire_stream *stream);
 
 // Copies the root's `data` to every other rank's.
 rankwire_status rankwire_broadcast(rankwire_group *group,
@@ -878,7 +848,8 @@ rankwire_status rankwire_receiver_resize(rankwire_receiver *receiver,
 
 // Lets the sender write straight into the caller's own GPU memory. Between processes, that must be
 // from `cudaMalloc`. Free it only once both ends have been freed, and both ranks have synchronised.
-rankwire_status rankwire_receiver_register(rankwire_receiver *receiver, rankwire_array data);
+rankwire_status rankwire_receiver_register(rankwire_receiver *receiver,
+                                           rankwire_array data);
 
 // Gives the span of `data` to the next message, after the work on `stream`. It does not wait. Start
 // receives before sends, so that messages can go straight.
@@ -1005,7 +976,8 @@ rankwire_status rankwire_grid_create(rankwire_group *group,
                                      rankwire_grid **grid);
 
 // Its shape, and this rank's place in it.
-rankwire_status rankwire_grid_describe(const rankwire_grid *grid, rankwire_grid_info *info);
+rankwire_status rankwire_grid_describe(const rankwire_grid *grid,
+                                       rankwire_grid_info *info);
 
 // The coordinates of any rank of the group.
 rankwire_status rankwire_grid_coordinates_of(const rankwire_grid *grid,
@@ -1095,7 +1067,8 @@ rankwire_status rankwire_halo_rebuild(rankwire_halo *halo,
                                       size_t needed_count);
 
 // The size and shape of this rank's arrays.
-rankwire_status rankwire_halo_describe(rankwire_halo *halo, rankwire_halo_info *info);
+rankwire_status rankwire_halo_describe(rankwire_halo *halo,
+                                       rankwire_halo_info *info);
 
 // Fills the ghosts of `field`.
 rankwire_status rankwire_halo_exchange(rankwire_halo *halo,

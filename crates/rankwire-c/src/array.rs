@@ -39,10 +39,13 @@ const VIEW: u32 = 4;
 const SAID_HOST: u32 = 5;
 const SAID_GPU: u32 = 6;
 
-/// An array argument. Its buffer cannot be freed or grown while this lives.
+/// Keeps an array's buffer from being freed or grown.
+pub(crate) type Hold = Option<Shared<rankwire_buffer>>;
+
+/// An array argument.
 pub(crate) struct OpenArray {
     raw: RawArray<'static>,
-    _buffer: Option<Shared<rankwire_buffer>>,
+    _hold: Hold,
 }
 
 impl Deref for OpenArray {
@@ -66,30 +69,35 @@ impl rankwire_array {
         Self { origin: std::ptr::null(), offset: 0, len: 0, element: 0, place: ABSENT };
 
     #[inline(always)]
-    pub(crate) fn is_absent(&self) -> bool {
+    pub(crate) fn is_absent(self) -> bool {
         self.place == ABSENT
     }
 
     /// Asks the driver now, so that calls need not.
     fn own(origin: *const c_void, len: usize, element: rankwire_type, said: u32) -> Self {
         let unchecked = Self { origin, offset: 0, len, element, place: said };
-        match catch_unwind(|| unchecked.find().map(|found| found.gpu().map(Gpu::ordinal)).ok()) {
+        match catch_unwind(|| unchecked.find().map(|gpu| gpu.map(Gpu::ordinal)).ok()) {
             Ok(Some(None)) => Self { place: HOST, ..unchecked },
             Ok(Some(Some(offset))) => Self { place: GPU, offset, ..unchecked },
             _ => unchecked,
         }
     }
 
-    fn find(&self) -> Result<RawArray<'static>> {
+    /// The GPU that it is on, if that is as it was said to be.
+    #[cold]
+    fn find(&self) -> Result<Option<Gpu>> {
+        if ![SAID_HOST, SAID_GPU].contains(&self.place) {
+            return Err(invalid("fields", "have not been set by rankwire"));
+        }
         let start = if self.len == 0 { std::ptr::null() } else { self.origin };
-        // SAFETY: C vouched for the elements when it made the array.
+        // SAFETY: only its place is looked at.
         let found = unsafe { RawArray::find(start as _, self.len, element_of(self.element)?) }?;
         match (found.gpu(), self.place) {
             (Some(gpu), SAID_HOST) => {
                 Err(invalid("start", format_args!("is in the memory of {gpu:?}, not the host's")))
             }
             (None, SAID_GPU) => Err(invalid("start", "is not in the memory of a GPU")),
-            _ => Ok(found),
+            (gpu, _) => Ok(gpu),
         }
     }
 
@@ -106,37 +114,62 @@ impl rankwire_array {
         argument: &'static str,
         gpu: impl FnOnce() -> Result<Option<Gpu>>,
     ) -> Result<OpenArray> {
-        let (start, len) = (self.origin as *mut u8, self.len);
-        // SAFETY: C vouched for the elements when it made the array, and `own` found where they are.
-        let on = |gpu| unsafe { RawArray::new(start, len, element_of(self.element)?, gpu) };
-        let raw = match self.place {
-            HOST => on(None),
-            WHOLE | VIEW => return self.open_buffer().map_err(|error| within(argument, error)),
-            GPU => Gpu::get(self.offset).and_then(|gpu| on(Some(gpu))),
-            SAID_GPU if len == 0 => gpu().and_then(on),
-            SAID_HOST | SAID_GPU => self.find(),
-            _ => return Err(invalid(argument, "is not an array that rankwire has made")),
-        };
-        Ok(OpenArray { raw: raw.map_err(|error| within(argument, error))?, _buffer: None })
+        let mut hold = None;
+        // SAFETY: the two stay together.
+        let raw = unsafe { self.read(argument, gpu, &mut hold) }.map_err(|error| *error)?;
+        Ok(OpenArray { raw, _hold: hold })
     }
 
+    /// As `open_on`. Its error is boxed and nothing takes the address of its values, so that they
+    /// stay in registers.
+    ///
+    /// # Safety
+    /// The result may be used only while `hold` is kept.
     #[inline(always)]
-    fn open_buffer(&self) -> Result<OpenArray> {
-        let buffer = shared("buffer", self.origin.cast::<rankwire_buffer>())?;
-        let len = if self.place == WHOLE { buffer.len() } else { self.len };
-        // SAFETY: the buffer is on the heap, and is kept for as long as the view. C orders its own
-        // use of the elements.
-        let raw = unsafe { RawArray::view(&*std::ptr::from_ref(&*buffer), self.offset, len) }?;
-        Ok(OpenArray { raw, _buffer: Some(buffer) })
+    pub(crate) unsafe fn read(
+        self,
+        argument: &'static str,
+        gpu: impl FnOnce() -> Result<Option<Gpu>>,
+        hold: &mut Hold,
+    ) -> Result<RawArray<'static>, Box<Error>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.locate(gpu, hold) }.map_err(|error| within(argument, error))
+    }
+
+    /// # Safety
+    /// As for `read`.
+    #[inline(always)]
+    unsafe fn locate(
+        self,
+        gpu: impl FnOnce() -> Result<Option<Gpu>>,
+        hold: &mut Hold,
+    ) -> Result<RawArray<'static>, Box<Error>> {
+        let gpu = match self.place {
+            HOST => None,
+            WHOLE | VIEW => {
+                let buffer = shared("buffer", self.origin.cast::<rankwire_buffer>())?;
+                let (object, whole) = (std::ptr::from_ref(&*buffer), buffer.len());
+                *hold = Some(buffer);
+                let len = if self.place == WHOLE { whole } else { self.len };
+                // SAFETY: the buffer is on the heap, and is held. C orders its own use of it.
+                return Ok(unsafe { RawArray::view(&*object, self.offset, len) }?);
+            }
+            GPU => Some(Gpu::get(self.offset)?),
+            SAID_GPU if self.len == 0 => gpu()?,
+            _ => Self { ..self }.find()?,
+        };
+        // SAFETY: C vouched for the elements when it made the array, and they have been found.
+        Ok(unsafe { RawArray::new(self.origin as _, self.len, element_of(self.element)?, gpu) }?)
     }
 }
 
+/// Says which argument an error is about.
 #[cold]
-fn within(argument: &'static str, error: Error) -> Error {
-    match error {
-        Error::Invalid { .. } => invalid(argument, format_args!("is an array whose {error}")),
-        other => other,
+fn within(argument: &'static str, mut error: Box<Error>) -> Box<Error> {
+    if let Error::Invalid { .. } = *error {
+        *error = invalid(argument, format_args!("is an array whose {error}"));
     }
+    error
 }
 
 /// `len` elements of the caller's own host memory. With none, `start` may be NULL.

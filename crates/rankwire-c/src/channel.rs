@@ -91,7 +91,11 @@ pub(crate) fn transfer<T, K: Kind<Object = Declared<T>>>(
 ) -> rankwire_status {
     guarded(|| {
         let Declared { end, gpu } = &mut *exclusive(argument, handle)?;
-        call(end, &mut *data.open_on("data", || Ok(*gpu))?, &*open_stream(stream)?)
+        let (stream, mut hold) = (open_stream(stream)?, None);
+        // SAFETY: the hold lasts for the call.
+        let mut data =
+            unsafe { data.read("data", || Ok(*gpu), &mut hold) }.map_err(|error| *error)?;
+        call(end, &mut data, &stream)
     })
 }
 

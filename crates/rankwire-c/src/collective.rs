@@ -2,11 +2,14 @@
 
 use std::ptr::{null, null_mut};
 
+use rankwire::Result;
+
 use crate::argument::given;
 use crate::array::rankwire_array;
 use crate::description::*;
 use crate::group::{rankwire_group, together};
-use crate::status::rankwire_status;
+use crate::handle::exclusive;
+use crate::status::{guarded, rankwire_status};
 use crate::stream::{open_stream, rankwire_stream};
 
 #[inline(always)]
@@ -33,25 +36,24 @@ fn in_place(operation: rankwire_operation, data: rankwire_array) -> rankwire_col
     between(operation, rankwire_array::ABSENT, data)
 }
 
-/// Inlined, so that each function folds down to what its operation needs. Its callers pass on only
-/// counts that C has vouched for.
+/// Each function has its own copy, within its own `guarded`, which folds
+/// down to what its operation needs. They pass on only counts that C has vouched for.
 #[inline(always)]
 fn run(
     group: *mut rankwire_group,
-    collective: Option<&rankwire_collective>,
+    collective: rankwire_collective,
     stream: *const rankwire_stream,
-) -> rankwire_status {
-    together(
-        group,
-        #[inline(always)]
-        |group| {
-            // SAFETY: C vouches for the counts, for the length of the call.
-            let open = unsafe { given("collective", collective)?.open(group) }?;
-            Ok((open, open_stream(stream)?))
-        },
-        #[inline(always)]
-        |group, (mut open, stream)| group.run(open.collective(), &stream),
-    )
+) -> Result<()> {
+    let (group, mut holds) = (&mut *exclusive("group", group)?, [None, None]);
+    let stream = open_stream(stream).map_err(|error| group.refuse(error))?;
+    // SAFETY: C vouches for the counts, and the holds last for the call.
+    match unsafe { collective.read(group, &mut holds) } {
+        Ok(mut arguments) => {
+            let own = collective.own_reduction(&arguments);
+            group.run(arguments.collective(own.as_deref()), &stream)
+        }
+        Err(error) => Err(group.refuse(*error)),
+    }
 }
 
 /// Runs any collective. This is the way to pass a reduction of your own.
@@ -61,7 +63,10 @@ pub unsafe extern "C" fn rankwire_run(
     collective: Option<&rankwire_collective>,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    run(group, collective, stream)
+    guarded(|| match given("collective", collective) {
+        Ok(collective) => run(group, *collective, stream),
+        Err(error) => Err(exclusive("group", group)?.refuse(error)),
+    })
 }
 
 /// With no GPU stream, returns once all ranks have called it. With one, holds back the stream's
@@ -82,8 +87,10 @@ pub extern "C" fn rankwire_broadcast(
     root: usize,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = in_place(RANKWIRE_BROADCAST, data);
-    run(group, Some(&rankwire_collective { root, ..call }), stream)
+    guarded(|| {
+        let call = in_place(RANKWIRE_BROADCAST, data);
+        run(group, rankwire_collective { root, ..call }, stream)
+    })
 }
 
 /// Replaces each element of `data` by its reduction over all ranks.
@@ -94,8 +101,10 @@ pub extern "C" fn rankwire_all_reduce(
     reduction: rankwire_reduction,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = in_place(RANKWIRE_ALL_REDUCE, data);
-    run(group, Some(&rankwire_collective { reduction, ..call }), stream)
+    guarded(|| {
+        let call = in_place(RANKWIRE_ALL_REDUCE, data);
+        run(group, rankwire_collective { reduction, ..call }, stream)
+    })
 }
 
 /// As `rankwire_all_reduce`, from `input` to an `output` of the same length.
@@ -107,8 +116,10 @@ pub extern "C" fn rankwire_all_reduce_into(
     reduction: rankwire_reduction,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_ALL_REDUCE, input, output);
-    run(group, Some(&rankwire_collective { reduction, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_ALL_REDUCE, input, output);
+        run(group, rankwire_collective { reduction, ..call }, stream)
+    })
 }
 
 /// As `rankwire_all_reduce`, but only the root's `data` changes.
@@ -120,8 +131,10 @@ pub extern "C" fn rankwire_reduce(
     root: usize,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = in_place(RANKWIRE_REDUCE, data);
-    run(group, Some(&rankwire_collective { reduction, root, ..call }), stream)
+    guarded(|| {
+        let call = in_place(RANKWIRE_REDUCE, data);
+        run(group, rankwire_collective { reduction, root, ..call }, stream)
+    })
 }
 
 /// As `rankwire_all_reduce_into`, but only the root's `output` is written. An array that a rank has
@@ -135,8 +148,10 @@ pub extern "C" fn rankwire_reduce_into(
     root: usize,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_REDUCE, input, output);
-    run(group, Some(&rankwire_collective { reduction, root, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_REDUCE, input, output);
+        run(group, rankwire_collective { reduction, root, ..call }, stream)
+    })
 }
 
 /// Reduces `input`, which holds an output-sized block for each rank, and gives rank r block r.
@@ -148,8 +163,10 @@ pub extern "C" fn rankwire_reduce_scatter(
     reduction: rankwire_reduction,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_REDUCE_SCATTER, input, output);
-    run(group, Some(&rankwire_collective { reduction, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_REDUCE_SCATTER, input, output);
+        run(group, rankwire_collective { reduction, ..call }, stream)
+    })
 }
 
 /// Gives rank r the reduction of the inputs of ranks 0 to r.
@@ -161,8 +178,10 @@ pub extern "C" fn rankwire_scan(
     reduction: rankwire_reduction,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_SCAN, input, output);
-    run(group, Some(&rankwire_collective { reduction, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_SCAN, input, output);
+        run(group, rankwire_collective { reduction, ..call }, stream)
+    })
 }
 
 /// Gives each rank the reduction of the inputs of those before it. Rank 0's output is unchanged.
@@ -174,8 +193,10 @@ pub extern "C" fn rankwire_exclusive_scan(
     reduction: rankwire_reduction,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_EXCLUSIVE_SCAN, input, output);
-    run(group, Some(&rankwire_collective { reduction, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_EXCLUSIVE_SCAN, input, output);
+        run(group, rankwire_collective { reduction, ..call }, stream)
+    })
 }
 
 /// Lays all ranks' inputs end to end in every `output`.
@@ -186,7 +207,7 @@ pub extern "C" fn rankwire_all_gather(
     output: rankwire_array,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    run(group, Some(&between(RANKWIRE_ALL_GATHER, input, output)), stream)
+    guarded(|| run(group, between(RANKWIRE_ALL_GATHER, input, output), stream))
 }
 
 /// Lays all ranks' inputs end to end in the root's `output`.
@@ -198,8 +219,10 @@ pub extern "C" fn rankwire_gather(
     root: usize,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_GATHER, input, output);
-    run(group, Some(&rankwire_collective { root, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_GATHER, input, output);
+        run(group, rankwire_collective { root, ..call }, stream)
+    })
 }
 
 /// Gives rank r the output-sized block number r of the root's `input`.
@@ -211,8 +234,10 @@ pub extern "C" fn rankwire_scatter(
     root: usize,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_SCATTER, input, output);
-    run(group, Some(&rankwire_collective { root, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_SCATTER, input, output);
+        run(group, rankwire_collective { root, ..call }, stream)
+    })
 }
 
 /// Block b of rank a's `input` becomes block a of rank b's `output`.
@@ -223,7 +248,7 @@ pub extern "C" fn rankwire_all_to_all(
     output: rankwire_array,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    run(group, Some(&between(RANKWIRE_ALL_TO_ALL, input, output)), stream)
+    guarded(|| run(group, between(RANKWIRE_ALL_TO_ALL, input, output), stream))
 }
 
 /// As `rankwire_all_gather`, where rank r's input has `counts[r]` elements. `output` may be longer.
@@ -235,8 +260,10 @@ pub unsafe extern "C" fn rankwire_all_gather_varying(
     counts: *const usize,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_ALL_GATHER_VARYING, input, output);
-    run(group, Some(&rankwire_collective { receive_counts: counts, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_ALL_GATHER_VARYING, input, output);
+        run(group, rankwire_collective { receive_counts: counts, ..call }, stream)
+    })
 }
 
 /// As `rankwire_gather`, where rank r's input has `counts[r]` elements. `output` may be longer.
@@ -250,8 +277,10 @@ pub unsafe extern "C" fn rankwire_gather_varying(
     root: usize,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_GATHER_VARYING, input, output);
-    run(group, Some(&rankwire_collective { receive_counts: counts, root, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_GATHER_VARYING, input, output);
+        run(group, rankwire_collective { receive_counts: counts, root, ..call }, stream)
+    })
 }
 
 /// As `rankwire_scatter`, where rank r's output has `counts[r]` elements. `input` may be longer.
@@ -265,8 +294,10 @@ pub unsafe extern "C" fn rankwire_scatter_varying(
     root: usize,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_SCATTER_VARYING, input, output);
-    run(group, Some(&rankwire_collective { send_counts: counts, root, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_SCATTER_VARYING, input, output);
+        run(group, rankwire_collective { send_counts: counts, root, ..call }, stream)
+    })
 }
 
 /// As `rankwire_all_to_all`, with blocks of these lengths, end to end. The arrays may be longer.
@@ -279,6 +310,8 @@ pub unsafe extern "C" fn rankwire_all_to_all_varying(
     receive_counts: *const usize,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let call = between(RANKWIRE_ALL_TO_ALL_VARYING, input, output);
-    run(group, Some(&rankwire_collective { send_counts, receive_counts, ..call }), stream)
+    guarded(|| {
+        let call = between(RANKWIRE_ALL_TO_ALL_VARYING, input, output);
+        run(group, rankwire_collective { send_counts, receive_counts, ..call }, stream)
+    })
 }

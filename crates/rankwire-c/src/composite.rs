@@ -2,7 +2,7 @@
 //! on several arrays of a rank.
 
 use rankwire::bindings::{AnyReduction, RawArray};
-use rankwire::{Group, Result, Stream};
+use rankwire::{Error, Group, Result, Stream};
 use smallvec::SmallVec;
 
 use crate::argument::{given, list, optional_list, write_list};
@@ -11,7 +11,7 @@ use crate::buffer::rankwire_buffer;
 use crate::description::{rankwire_collective, rankwire_reduction, reduction_of};
 use crate::group::{rankwire_group, together, together_as};
 use crate::handle::exclusive;
-use crate::status::rankwire_status;
+use crate::status::{guarded, rankwire_status};
 use crate::stream::{open_stream, rankwire_stream};
 
 pub(crate) type Few<T> = SmallVec<[T; 4]>;
@@ -25,21 +25,29 @@ pub unsafe extern "C" fn rankwire_batch(
     count: usize,
     stream: *const rankwire_stream,
 ) -> rankwire_status {
-    let mut open = Few::new();
-    together(
-        group,
-        |group| {
+    guarded(|| {
+        let group = &mut *exclusive("group", group)?;
+        let stream = open_stream(stream).map_err(|error| group.refuse(error))?;
+        let (mut all, mut own, mut holds) = (Few::new(), Few::new(), Few::new());
+        let mut read = |group: &Group| -> Result<(), Box<Error>> {
             // SAFETY: C vouches for the list.
             for collective in unsafe { list("collectives", collectives, count) }? {
-                // SAFETY: and for the counts.
-                open.push(unsafe { collective.open(group) }?);
+                let mut held = [None, None];
+                // SAFETY: and for the counts. The holds last for the call.
+                let arguments = unsafe { collective.read(group, &mut held) }?;
+                own.push(collective.own_reduction(&arguments));
+                holds.push(held);
+                all.push(arguments);
             }
-            Ok((&mut open, open_stream(stream)?))
-        },
-        |group, (open, stream)| {
-            group.batch(&mut Few::from_iter(open.iter_mut().map(|open| open.collective())), &stream)
-        },
-    )
+            Ok(())
+        };
+        read(group).map_err(|error| group.refuse(*error))?;
+        let mut calls = Few::new();
+        for (arguments, own) in all.iter_mut().zip(&own) {
+            calls.push(arguments.collective(own.as_deref()));
+        }
+        group.batch(&mut calls, &stream)
+    })
 }
 
 /// A `rankwire_all_to_all_varying` in which receivers learn the counts, as when particles move.
@@ -123,23 +131,27 @@ unsafe fn on_arrays(
     group: *mut rankwire_group,
     (arrays, streams, count): (*const rankwire_array, *const *const rankwire_stream, usize),
     call: impl FnOnce(&mut Group, &mut [RawArray], &[&Stream]) -> Result<()>,
-) -> rankwire_status {
-    together(
-        group,
-        |group| {
-            // SAFETY: the caller vouches for both.
-            let (arrays, streams) = unsafe {
-                (list("arrays", arrays, count)?, optional_list("streams", streams, count)?)
-            };
-            let arrays = arrays.iter().map(|array| array.open("arrays", group));
-            let streams = streams.unwrap_or_default().iter().map(|&stream| open_stream(stream));
-            Ok((arrays.collect::<Result<Few<_>>>()?, streams.collect::<Result<Few<_>>>()?))
-        },
-        |group, (arrays, streams)| {
-            let streams = Few::from_iter(streams.iter().map(|stream| &**stream));
-            call(group, &mut Few::from_iter(arrays.iter().map(|array| **array)), &streams)
-        },
-    )
+) -> Result<()> {
+    let (mut raw, mut holds, mut open) = (Few::new(), Few::new(), Few::new());
+    let mut read = |group: &Group| -> Result<(), Box<Error>> {
+        // SAFETY: the caller vouches for the lists, and the holds last for the call.
+        unsafe {
+            for array in list("arrays", arrays, count)? {
+                let mut hold = None;
+                raw.push(array.read("arrays", || group.gpu().map(Some), &mut hold)?);
+                holds.push(hold);
+            }
+            for &stream in optional_list("streams", streams, count)?.unwrap_or_default() {
+                open.push(open_stream(stream)?);
+            }
+        }
+        Ok(())
+    };
+    let group = &mut *exclusive("group", group)?;
+    read(group).map_err(|error| group.refuse(*error))?;
+    let mut streams = Few::new();
+    open.iter().for_each(|stream| streams.push(&**stream));
+    call(group, &mut raw, &streams)
 }
 
 /// Copies array `root_array` of rank `root` into every other array of every rank. All ranks pass
@@ -157,7 +169,7 @@ pub unsafe extern "C" fn rankwire_broadcast_arrays(
         group.broadcast_arrays(arrays, (root, root_array), streams)
     };
     // SAFETY: C vouches for the lists.
-    unsafe { on_arrays(group, (arrays, streams, count), call) }
+    guarded(|| unsafe { on_arrays(group, (arrays, streams, count), call) })
 }
 
 /// Replaces each element of every array by its reduction over all arrays of all ranks. Otherwise as
@@ -175,5 +187,5 @@ pub unsafe extern "C" fn rankwire_all_reduce_arrays(
         group.all_reduce_arrays(arrays, AnyReduction::Builtin(reduction), streams)
     };
     // SAFETY: C vouches for the lists.
-    unsafe { on_arrays(group, (arrays, streams, count), call) }
+    guarded(|| unsafe { on_arrays(group, (arrays, streams, count), call) })
 }

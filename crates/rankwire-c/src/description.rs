@@ -2,15 +2,14 @@
 
 #![allow(dead_code, reason = "the constants are for C")]
 
-use std::borrow::Cow;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use rankwire::bindings::{AnyReduction, Custom, Description, Form};
-use rankwire::{Collective, Data, Group, Reduction, Result, Root};
+use rankwire::{Collective, Data, Error, Group, Reduction, Result, Root};
 
 use crate::argument::{choice, invalid, optional_list};
-use crate::array::{OpenArray, rankwire_array};
+use crate::array::{Hold, rankwire_array};
 
 /// How the elements of different ranks are combined, always in rank order.
 pub type rankwire_reduction = u32;
@@ -91,26 +90,21 @@ pub(crate) fn reduction_of(reduction: rankwire_reduction) -> Result<Reduction> {
 
 type Merge = dyn Fn(&mut [u8], &[u8]) -> bool + Send + Sync;
 
-struct OwnReduction {
+pub(crate) struct OwnReduction {
     custom: Custom<'static>,
     _merge: Arc<Merge>,
 }
 
-/// A collective whose arguments have been read.
-pub(crate) struct OpenCollective {
+/// A collective as Rust's values.
+pub(crate) struct Arguments {
     description: Description<'static>,
-    _arrays: (Option<OpenArray>, OpenArray),
     reduction: Reduction,
-    own: Option<Box<OwnReduction>>,
-    counts: [Cow<'static, [usize]>; 2],
+    pub counts: [&'static [usize]; 2],
 }
-
-// SAFETY: only `Custom` is not, as it may refer to any closure. This one is `Send` and `Sync`.
-unsafe impl Send for OpenCollective {}
 
 impl rankwire_collective {
     #[inline(always)]
-    fn form(&self) -> Result<Form> {
+    fn form(self) -> Result<Form, Box<Error>> {
         let root = self.root;
         Ok(match self.operation {
             RANKWIRE_BROADCAST => Form::Broadcast(match root {
@@ -134,47 +128,48 @@ impl rankwire_collective {
             RANKWIRE_ALL_TO_ALL_VARYING => Form::AllToAllVarying,
             other => {
                 let problem = format_args!("is {other}, which is none of its constants");
-                return Err(invalid("operation", problem));
+                return Err(invalid("operation", problem).into());
             }
         })
     }
 
     /// # Safety
-    /// Each list of counts must be null, or have one for each rank for as long as the result does.
+    /// Each list of counts must be null, or have one for each rank. The result may be used only while
+    /// those and the `holds` are kept.
     #[inline(always)]
-    pub(crate) unsafe fn open(&self, group: &Group) -> Result<OpenCollective> {
-        let form = self.form()?;
+    pub(crate) unsafe fn read(
+        self,
+        group: &Group,
+        holds: &mut [Hold; 2],
+    ) -> Result<Arguments, Box<Error>> {
+        let (form, gpu) = (self.form()?, || group.gpu().map(Some));
         let in_place = self.input.is_absent()
             && matches!(form, Form::Broadcast(_) | Form::AllReduce | Form::Reduce(_));
-        let input = if in_place { None } else { Some(self.input.open("input", group)?) };
-        let output = self.output.open(if in_place { "data" } else { "output" }, group)?;
-        let counts = |argument, start| {
-            // SAFETY: the caller vouches for them.
-            let counts = unsafe { optional_list(argument, start, group.size()) };
-            counts.map(|counts| Cow::Borrowed(counts.unwrap_or_default()))
-        };
-        Ok(OpenCollective {
-            description: Description {
-                form,
-                input: **input.as_ref().unwrap_or(&output),
-                output: *output,
-            },
-            reduction: reduction_of(self.reduction)?,
-            own: self.own_reduction(output.element().size()),
-            counts: [
-                counts("send_counts", self.send_counts)?,
-                counts("receive_counts", self.receive_counts)?,
-            ],
-            _arrays: (input, output),
-        })
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            let name = if in_place { "data" } else { "output" };
+            let output = self.output.read(name, gpu, &mut holds[1])?;
+            let input =
+                if in_place { output } else { self.input.read("input", gpu, &mut holds[0])? };
+            Ok(Arguments {
+                description: Description { form, input, output },
+                reduction: reduction_of(self.reduction)?,
+                counts: [
+                    optional_list("send_counts", self.send_counts, group.size())?.unwrap_or(&[]),
+                    optional_list("receive_counts", self.receive_counts, group.size())?
+                        .unwrap_or(&[]),
+                ],
+            })
+        }
     }
 
     #[inline(always)]
-    fn own_reduction(&self, size: usize) -> Option<Box<OwnReduction>> {
+    pub(crate) fn own_reduction(self, arguments: &Arguments) -> Option<Box<OwnReduction>> {
         let (merge, context) = (self.merge?, self.context as usize);
+        let size = arguments.description.output.element().size();
         let merge: Arc<Merge> = Arc::new(move |total, next| {
-            merge(total.as_mut_ptr().cast(), next.as_ptr().cast(), next.len() / size, context as _)
-                == 0
+            let count = next.len() / size;
+            merge(total.as_mut_ptr().cast(), next.as_ptr().cast(), count, context as _) == 0
         });
         // SAFETY: the closure is on the heap, and is dropped after what refers to it.
         let custom = Custom::new(unsafe { &*Arc::as_ptr(&merge) });
@@ -182,19 +177,11 @@ impl rankwire_collective {
     }
 }
 
-impl OpenCollective {
+impl Arguments {
     #[inline(always)]
-    pub(crate) fn collective(&mut self) -> Collective<'_> {
-        let reduction = match &self.own {
-            Some(own) => AnyReduction::Custom(&own.custom),
-            None => AnyReduction::Builtin(self.reduction),
-        };
-        self.description.collective(reduction, &self.counts[0], &self.counts[1])
-    }
-
-    /// With its own copy of the counts, so that it can outlive the call.
-    pub(crate) fn kept(mut self) -> Self {
-        self.counts.iter_mut().for_each(|counts| _ = counts.to_mut());
-        self
+    pub(crate) fn collective<'a>(&'a mut self, own: Option<&'a OwnReduction>) -> Collective<'a> {
+        let builtin = AnyReduction::Builtin(self.reduction);
+        let reduction = own.map_or(builtin, |own| AnyReduction::Custom(&own.custom));
+        self.description.collective(reduction, self.counts[0], self.counts[1])
     }
 }

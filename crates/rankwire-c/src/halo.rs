@@ -1,14 +1,15 @@
 //! Cartesian and indexed halos.
 
+use rankwire::bindings::RawArray;
 use rankwire::{Fields, Group, Halo, Order, Result, Stream};
 
 use crate::argument::{choice, list, optional_list};
-use crate::array::{OpenArray, rankwire_array};
+use crate::array::rankwire_array;
 use crate::composite::Few;
 use crate::grid::{RANKWIRE_MAX_DIMENSIONS, along, padded, rankwire_grid};
 use crate::group::{answer, rankwire_group, together, together_as};
 use crate::handle::{exclusive, kind, shared, vacancy};
-use crate::status::rankwire_status;
+use crate::status::{guarded, rankwire_status};
 use crate::stream::{open_stream, rankwire_stream};
 
 /// Which elements of a rank's arrays are ghosts, and whose elements they are copies of. One serves
@@ -155,14 +156,18 @@ fn on_field(
     (halo, group): (*mut rankwire_halo, *mut rankwire_group),
     field: &rankwire_array,
     stream: *const rankwire_stream,
-    call: impl FnOnce(&mut Halo, &mut Group, &mut OpenArray, &Stream) -> Result<()>,
+    call: impl FnOnce(&mut Halo, &mut Group, &mut RawArray, &Stream) -> Result<()>,
 ) -> rankwire_status {
-    together_as(
-        Group::refuse_exchange,
-        group,
-        |group| Ok((exclusive("halo", halo)?, field.open("field", group)?, open_stream(stream)?)),
-        |group, (mut halo, mut field, stream)| call(&mut halo, group, &mut field, &stream),
-    )
+    guarded(|| {
+        let (group, mut hold) = (&mut *exclusive("group", group)?, None);
+        let mut halo = exclusive("halo", halo).map_err(|error| group.refuse_exchange(error))?;
+        let stream = open_stream(stream).map_err(|error| group.refuse_exchange(error))?;
+        // SAFETY: the hold lasts for the call.
+        match unsafe { field.read("field", || group.gpu().map(Some), &mut hold) } {
+            Ok(mut field) => call(&mut halo, group, &mut field, &stream),
+            Err(error) => Err(group.refuse_exchange(*error)),
+        }
+    })
 }
 
 /// # Safety
@@ -205,7 +210,7 @@ pub extern "C" fn rankwire_halo_exchange(
     stream: *const rankwire_stream,
 ) -> rankwire_status {
     on_field((halo, group), &field, stream, |halo, group, field, stream| {
-        halo.exchange(group, &mut **field, stream)
+        halo.exchange(group, field, stream)
     })
 }
 
@@ -262,6 +267,6 @@ pub extern "C" fn rankwire_halo_add_back(
     stream: *const rankwire_stream,
 ) -> rankwire_status {
     on_field((halo, group), &field, stream, |halo, group, field, stream| {
-        halo.add_back(group, &mut **field, stream)
+        halo.add_back(group, field, stream)
     })
 }

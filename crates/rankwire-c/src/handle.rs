@@ -13,6 +13,7 @@ use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
+use std::num::NonZeroUsize;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Mutex;
@@ -310,8 +311,8 @@ impl<K: Kind> DerefMut for Exclusive<K> {
 /// As `&`.
 pub(crate) struct Shared<K: Kind> {
     object: *const K::Object,
-    handle: usize,
-    is_first: bool,
+    /// The handle, with `READ` if this is one of the `others`.
+    claim: NonZeroUsize,
 }
 
 // SAFETY: it is made only for objects that are `Sync`, and any thread may release a slot.
@@ -343,7 +344,8 @@ pub(crate) fn shared<K: Kind<Object: Sync>>(
     }
     // SAFETY: by rules 1 and 2, the slot has no writer until this is dropped.
     let object = unsafe { (*slot.contents.get()).0 }.cast_const().cast();
-    Ok(Shared { object, handle, is_first: taken.is_ok() })
+    let claim = if taken.is_ok() { handle } else { handle | READ };
+    Ok(Shared { object, claim: NonZeroUsize::new(claim).expect("it has the mark") })
 }
 
 impl<K: Kind> Deref for Shared<K> {
@@ -359,9 +361,9 @@ impl<K: Kind> Deref for Shared<K> {
 impl<K: Kind> Drop for Shared<K> {
     #[inline(always)]
     fn drop(&mut self) {
-        let slot = slot_of(self.handle);
-        if self.is_first {
-            slot.word.store(self.handle, Release);
+        let (claim, slot) = (self.claim.get(), slot_of(self.claim.get()));
+        if claim & READ == 0 {
+            slot.word.store(claim, Release);
         } else {
             slot.others.fetch_sub(1, Release);
         }

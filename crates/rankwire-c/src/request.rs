@@ -1,9 +1,10 @@
 //! Non-blocking and planned collectives.
 
-use rankwire::{Group, Request, Result};
+use rankwire::{Collective, Group, Request, Result};
 
 use crate::argument::given;
-use crate::description::{OpenCollective, rankwire_collective};
+use crate::array::Hold;
+use crate::description::{Arguments, OwnReduction, rankwire_collective};
 use crate::group::{answer, rankwire_group, together};
 use crate::handle::{exclusive, kind, vacancy};
 use crate::status::{guarded, rankwire_status};
@@ -17,7 +18,7 @@ pub enum rankwire_request {}
 kind!(rankwire_request, request, Pending);
 
 pub(crate) struct Pending {
-    request: Request<OpenCollective>,
+    request: Request<Kept>,
     stream: Option<OpenStream>,
 }
 
@@ -36,11 +37,37 @@ impl Drop for Pending {
     }
 }
 
-/// # Safety
-/// As for `rankwire_collective::open`, for the length of this call.
-unsafe fn keep(collective: Option<&rankwire_collective>, group: &Group) -> Result<OpenCollective> {
-    // SAFETY: the counts are copied at once.
-    unsafe { given("collective", collective)?.open(group) }.map(OpenCollective::kept)
+/// A collective with all that it needs to outlive the call that described it.
+struct Kept {
+    arguments: Arguments,
+    own: Option<Box<OwnReduction>>,
+    _counts: [Vec<usize>; 2],
+    _holds: [Hold; 2],
+}
+
+// SAFETY: only a `Custom` is not, as it may refer to any closure. This one's is `Send` and `Sync`.
+unsafe impl Send for Kept {}
+
+impl Kept {
+    /// # Safety
+    /// Each list of counts must be null, or have one for each rank.
+    #[inline(always)]
+    unsafe fn new(collective: Option<&rankwire_collective>, group: &Group) -> Result<Self> {
+        let (collective, mut holds) = (given("collective", collective)?, [None, None]);
+        // SAFETY: the counts are replaced at once, and the result has the holds.
+        let mut arguments =
+            unsafe { collective.read(group, &mut holds) }.map_err(|error| *error)?;
+        let counts = arguments.counts.map(<[usize]>::to_vec);
+        // SAFETY: the copies are on the heap, and stay as they are for as long as the arguments.
+        arguments.counts =
+            counts.each_ref().map(|counts| unsafe { &*std::ptr::from_ref(&**counts) });
+        let own = collective.own_reduction(&arguments);
+        Ok(Self { arguments, own, _counts: counts, _holds: holds })
+    }
+
+    fn collective(&mut self) -> Collective<'_> {
+        self.arguments.collective(self.own.as_deref())
+    }
 }
 
 /// Starts a collective, without waiting for any other rank. It counts as called here, and goes on
@@ -57,9 +84,9 @@ pub unsafe extern "C" fn rankwire_start(
     together(
         group,
         // SAFETY: C vouches for the counts.
-        |group| Ok((request?, unsafe { keep(collective, group) }?, open_stream(stream)?)),
+        |group| Ok((request?, unsafe { Kept::new(collective, group) }?, open_stream(stream)?)),
         |group, (vacancy, open, stream)| {
-            let request = group.start(open, OpenCollective::collective, &stream);
+            let request = group.start(open, Kept::collective, &stream);
             vacancy.fill(Pending { request, stream: Some(stream) });
             Ok(())
         },
@@ -77,9 +104,9 @@ pub unsafe extern "C" fn rankwire_plan(
     together(
         group,
         // SAFETY: C vouches for the counts.
-        |group| Ok((request?, unsafe { keep(collective, group) }?)),
+        |group| Ok((request?, unsafe { Kept::new(collective, group) }?)),
         |group, (vacancy, open)| {
-            let request = group.plan(open, OpenCollective::collective);
+            let request = group.plan(open, Kept::collective);
             let mut pending = Pending { request, stream: None };
             pending.wait().map(|()| vacancy.fill(pending))
         },

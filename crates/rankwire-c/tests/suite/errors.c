@@ -57,7 +57,7 @@ static void one_ranks_mistakes(Rank *r) {
         {rankwire_whole((rankwire_buffer *)r->stream), "is a stream, not a buffer"},
         {rankwire_view(buffer, 1, 2), "the length is 2"},
         {rankwire_view(buffer, 1, SIZE_MAX), "the length is 2"},
-        {unmade, "is not an array"},
+        {unmade, "have not been set by rankwire"},
     };
     for (size_t c = 0; c < sizeof cases / sizeof *cases; c++)
         REFUSED(r, rankwire_all_reduce(r->group, errs ? cases[c].array : good, RANKWIRE_SUM, r->stream), cases[c].text);
