@@ -30,7 +30,7 @@ impl<'a> RawArray<'a> {
     /// They must be there, and writable if they are used as an output, until the calls on them have
     /// returned. Nothing else may write them meanwhile, or read an output. On a GPU, the contract is
     /// that of [`GpuSlice::from_raw`](crate::GpuSlice::from_raw).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(
         start: *mut u8,
         len: usize,
@@ -75,6 +75,16 @@ impl<'a> RawArray<'a> {
             ));
         }
         Ok(Self { region: Region { start, len, ..whole }, element })
+    }
+
+    /// `len` of this rank's elements of `buffer`, from number `start` on.
+    ///
+    /// # Safety
+    /// Nothing else may write them until the calls on them have returned, or read an output.
+    #[inline(always)]
+    pub unsafe fn view(buffer: &'a Buffer<Erased>, start: usize, len: usize) -> Result<Self> {
+        let start = buffer.view(start..start.saturating_add(len))?.region().start;
+        Ok(Self { region: Region { start, len, ..buffer.region() }, element: buffer.element })
     }
 
     /// The address of the first element.
