@@ -80,6 +80,10 @@ impl Group {
 }
 
 impl Halo {
+    fn or_refuse<T>(&self, py: Python<'_>, fields: Result<T>) -> PyResult<T> {
+        fields.or_else(|error| self.group.get().with(py, |group| Err(group.refuse_exchange(error))))
+    }
+
     fn array(
         &self,
         argument: &'static str,
@@ -140,7 +144,7 @@ impl Halo {
         half: Half,
     ) -> PyResult<()> {
         let arrays = fields.iter().flat_map(|(array, shifts)| [array].into_iter().chain(shifts));
-        let stream = self.group.get().or_refuse(py, Array::common_stream(arrays))?;
+        let stream = self.or_refuse(py, Array::common_stream(arrays))?;
         let mut raw = Vec::from_iter(
             fields
                 .iter()
@@ -174,8 +178,7 @@ impl Halo {
     #[pyo3(signature = (*fields))]
     fn exchange(&self, py: Python<'_>, fields: &Bound<'_, PyTuple>) -> PyResult<()> {
         let (halo, _) = &mut *self.lock(py)?;
-        let fields =
-            self.group.get().or_refuse(py, self.fields(fields, Access::Write, halo.shape()))?;
+        let fields = self.or_refuse(py, self.fields(fields, Access::Write, halo.shape()))?;
         self.run(py, halo, &fields, |halo, group, fields, stream| {
             halo.exchange(group, fields, stream)
         })?;
@@ -185,8 +188,7 @@ impl Halo {
     #[pyo3(signature = (*fields))]
     fn start(&self, py: Python<'_>, fields: &Bound<'_, PyTuple>) -> PyResult<()> {
         let (halo, started) = &mut *self.lock(py)?;
-        let fields =
-            self.group.get().or_refuse(py, self.fields(fields, Access::WriteSome, halo.shape()))?;
+        let fields = self.or_refuse(py, self.fields(fields, Access::WriteSome, halo.shape()))?;
         self.run(py, halo, &fields, |halo, group, fields, stream| {
             halo.start(group, fields, stream)
         })?;
@@ -206,10 +208,7 @@ impl Halo {
 
     fn add_back(&self, py: Python<'_>, field: &Object<'_>) -> PyResult<()> {
         let (halo, _) = &mut *self.lock(py)?;
-        let field = self
-            .group
-            .get()
-            .or_refuse(py, self.array("field", field, Access::Write, halo.shape()))?;
+        let field = self.or_refuse(py, self.array("field", field, Access::Write, halo.shape()))?;
         self.group.get().with(py, |group| {
             Group::adopt_gpu(group, field.stream());
             halo.add_back(group, &mut { field.raw }, field.stream())
