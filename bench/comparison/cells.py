@@ -1,6 +1,6 @@
 """Turns the contestants' batches into cells, and prints them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,6 +12,8 @@ OURS = "rankwire"
 FRONT_END = "rankwire's front end"
 # A comparison needs this many batches of rankwire's and of some peer's.
 ENOUGH = 3
+# So many of the cells that are not met are listed, the worst first.
+WORST = 15
 
 
 @dataclass
@@ -60,7 +62,15 @@ class Cell:
         return "met" if self.ratio >= 2 or at_limit else "not met"
 
     def series(self) -> tuple[str, ...]:
-        return self.situation, self.operation, self.interface, self.mode, self.element, self.trip
+        return (
+            f"{self.ranks} ranks",
+            self.situation,
+            self.operation,
+            self.interface,
+            self.mode,
+            self.element,
+            self.trip,
+        )
 
 
 def trip_classes(records: list[Record]) -> Callable[[Record], str | None]:
@@ -160,3 +170,11 @@ def print_table(cells: list[Cell]) -> None:
             )
         if len(ratios) > 1:
             print(f"{'geometric mean':>33} {geometric_mean(ratios):7.2f}")
+
+
+def print_gaps(cells: list[Cell]) -> None:
+    verdicts = Counter(cell.verdict for cell in cells if cell.verdict)
+    print("\n" + ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items())))
+    missed = [cell for cell in cells if cell.ratio and cell.verdict in ("SLOWER", "not met")]
+    for cell in sorted(missed, key=lambda cell: cell.ratio or 0)[:WORST]:
+        print(f"{cell.ratio:7.2f} at {cell.bytes} bytes: {', '.join(filter(None, cell.series()))}")

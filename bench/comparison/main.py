@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
+from random import Random
 
-from .cells import ENOUGH, FRONT_END, OURS, Cell, Record, make_cells, print_table
+from .cells import ENOUGH, FRONT_END, OURS, Cell, Record, make_cells, print_gaps, print_table
 from .contestants import (
     Contestant,
     build_rankwire,
@@ -30,6 +31,44 @@ MODES = {"host": "in-use", "gpu": "back-to-back,in-use"}
 # Each but the first has a module named through_ and this.
 FRONT_ENDS = ["rust", "c", "python", "torch", "preload"]
 OPERATIONS = "barrier,broadcast,all-reduce,all-reduce-in-place"
+ALL_OPERATIONS = (
+    f"{OPERATIONS},reduce,reduce-scatter,scan,exclusive-scan,all-gather,gather,scatter,all-to-all,"
+    "all-gather-varying,gather-varying,scatter-varying,all-to-all-varying,migrate,"
+    "all-reduce-started,all-reduce-planned,all-reduce-batch,all-reduce-arrays,broadcast-arrays,"
+    "send-receive,channel,halo-3d,halo-4d,halo-indexed"
+)
+QUICK: dict[str, object] = {
+    "operations": f"{OPERATIONS},reduce-scatter,all-gather,all-to-all,send-receive,halo-3d",
+    "edges": "32,64",
+    "rounds": 1,
+}
+QUICK_ON: dict[str, dict[str, object]] = {
+    "host": {"sizes": "8,1K,64K,1M,16M", "only": "(openmpi|mpich) 5|gloo"},
+    "gpu": {"sizes": "16,64K,1M,16M", "only": "NCCL 60|mpi4py|gloo", "situations": "mps"},
+}
+
+
+def counts(text: str) -> list[int]:
+    numbers = [int(word) for word in text.split(",")]
+    if min(numbers) < 1:
+        raise argparse.ArgumentTypeError("there must be at least 1")
+    return numbers
+
+
+def defaults(memory: str, quick: bool, seed: int | None) -> dict[str, object]:
+    chosen: dict[str, object] = {"operations": OPERATIONS, "rounds": 3, "only": ""}
+    chosen |= {"sizes": SIZES[memory], "modes": MODES[memory], "situations": SITUATIONS[memory]}
+    if quick:
+        chosen |= QUICK | QUICK_ON[memory]
+    if seed is not None:
+        draw = Random(seed)
+        # One from each range of lengths, which are 16 times apart.
+        lengths = [
+            draw.randrange(16**power, 16 ** (power + 1)) | 1 for power in range(5 if quick else 6)
+        ]
+        chosen["sizes"] = ",".join(str(4 * length) for length in lengths)
+        chosen["edges"] = f"{draw.randrange(9, 20, 2)},{draw.randrange(21, 40, 2)}"
+    return chosen
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,15 +76,17 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--memory", type=str.lower, choices=SIZES, default="host")
     add("--front-end", type=str.lower, choices=FRONT_ENDS, default="rust")
-    add("--ranks", type=int, default=2)
-    add("--operations", default=OPERATIONS, help="as for rankwire bench (default: %(default)s)")
+    add("--ranks", type=counts, default=[2], help="one or more, as in 2,3,4,8 (default: 2)")
+    add("--operations", help=f"all, or as for rankwire bench (default: {OPERATIONS})")
+    add("--seed", type=int, help="draw odd sizes and edges, which nothing has been tuned for")
+    add("--quick", action="store_true", help="one round of the main calls and the fastest peers")
     add("--sizes", help=f"as for rankwire bench (default: {SIZES})")
     add("--edges", help="as for rankwire bench")
     add("--modes", help=f"as for rankwire bench (default: {MODES})")
     add("--situations", help=f"of {ALLOWED} (default: {SITUATIONS})")
     add("--fixed-root", action="store_true", help="as for rankwire bench")
-    add("--rounds", type=int, default=3, help="turns for each contestant (default: %(default)s)")
-    add("--only", default="", help="run only the peers whose names match this regular expression")
+    add("--rounds", type=int, help="turns for each contestant (default: 3)")
+    add("--only", help="run only the peers whose names match this regular expression")
     add("--timeout", type=float, default=300, help="seconds for a turn (default: %(default)s)")
     add("--rankwire", type=Path, help="a built rankwire command to use")
     add("--built", type=Path, help="a folder with the built front ends, as in a GPU bundle")
@@ -57,14 +98,17 @@ def parse_arguments() -> argparse.Namespace:
         arguments.situations = arguments.situations or ",".join(apart)
         if not set(arguments.situations.lower().replace(" ", "").split(",")) <= set(apart):
             parser.error(f"the situations for a front end are {', '.join(apart)}")
-    for name, defaults in (("sizes", SIZES), ("modes", MODES), ("situations", SITUATIONS)):
-        setattr(arguments, name, getattr(arguments, name) or defaults[arguments.memory])
+    for name, value in defaults(arguments.memory, arguments.quick, arguments.seed).items():
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, value)
     for name in ("operations", "modes", "situations"):
         setattr(arguments, name, getattr(arguments, name).lower().replace(" ", ""))
+    if arguments.operations == "all":
+        arguments.operations = ALL_OPERATIONS
     allowed = ALLOWED[arguments.memory]
     if not set(arguments.situations.split(",")) <= set(allowed):
         parser.error(f"the situations for {arguments.memory} memory are {', '.join(allowed)}")
-    if arguments.ranks % 2 and "hosts" in arguments.situations:
+    if any(ranks % 2 for ranks in arguments.ranks) and "hosts" in arguments.situations:
         parser.error("two hosts need an even number of ranks")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -97,8 +141,10 @@ def what_was_timed(records: list[Record]) -> tuple[str, str]:
     return ",".join(dict.fromkeys(names)), ",".join(map(str, sizes))
 
 
-def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> list[Cell]:
-    threads, ranks = situation == "threads", arguments.ranks
+def compare(
+    arguments: argparse.Namespace, rankwire: Path, situation: str, ranks: int
+) -> list[Cell]:
+    threads = situation == "threads"
     command = [str(rankwire), "bench", arguments.operations, "--json", f"--ranks={ranks}"]
     command += [f"--memory={arguments.memory}", f"--sizes={arguments.sizes}"]
     command += [f"--mode={arguments.modes}", f"--batches={ENOUGH}", *["--threads"] * threads]
@@ -147,9 +193,15 @@ def main() -> None:
     arguments = parse_arguments()
     rankwire = arguments.rankwire or build_rankwire()
     situations = arguments.situations.split(",")
-    cells = [cell for situation in situations for cell in compare(arguments, rankwire, situation)]
+    cells = [
+        cell
+        for ranks in arguments.ranks
+        for situation in situations
+        for cell in compare(arguments, rankwire, situation, ranks)
+    ]
     if arguments.json:
         print(json.dumps([asdict(cell) for cell in cells], indent=1))
     else:
         print("Times are µs per call, and include the application's own work.")
         print_table(cells)
+        print_gaps(cells)

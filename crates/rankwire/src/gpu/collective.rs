@@ -52,7 +52,9 @@ impl Engine {
 
     /// Collective the first time.
     fn stage(&mut self, seat: &mut Seat, small: bool) -> Result<Arc<Stage>> {
-        let on_host = self.topology.path == GpuPath::ThroughHost;
+        // A copy within a GPU changes its context, which takes 300 µs. One to or from the host does not.
+        let path = self.topology.path;
+        let on_host = path == GpuPath::ThroughHost || path == GpuPath::Relay && small;
         let bytes = match () {
             // A small call takes one window, however its blocks are rounded.
             () if small => 2 * SMALL_BYTES,

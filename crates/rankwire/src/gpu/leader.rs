@@ -17,6 +17,9 @@ use crate::sync::{Board, Seat};
 const ARRIVED: usize = 0;
 const RELEASED: usize = 1;
 
+/// The driver does a shorter copy from the host without a copy engine, unless it has several rows.
+const SHORT_COPY_BYTES: usize = 8 << 10;
+
 pub(super) struct Leader {
     party: usize,
     writer: Writer,
@@ -113,8 +116,19 @@ impl Lead<'_> {
     /// A copy by a copy engine. It must not depend on a transfer that has not been launched.
     pub fn copy(&mut self, target: usize, source: usize, bytes: usize) -> Result<()> {
         self.writer()?;
-        // SAFETY: see the type.
-        unsafe { self.queue.copy(target as u64, source as u64, bytes) }
+        let (target, source, half) = (target as u64, source as u64, bytes / 2);
+        // SAFETY: see the type. The rows lie within the bytes.
+        unsafe {
+            if self.topology.path != GpuPath::Relay || !(2..SHORT_COPY_BYTES).contains(&bytes) {
+                return self.queue.copy(target, source, bytes);
+            }
+            self.queue.copy_rows((target, half), (source, half), half, 2)?;
+            if bytes % 2 == 1 {
+                let last_two = bytes as u64 - 2;
+                self.queue.copy_rows((target + last_two, 1), (source + last_two, 1), 1, 2)?;
+            }
+            Ok(())
+        }
     }
 
     /// One or both halves of a barrier on the fused path.
