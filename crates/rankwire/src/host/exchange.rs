@@ -2,12 +2,16 @@
 
 use smallvec::SmallVec;
 
-use super::layout;
+use super::{hint, layout};
 use crate::Result;
 use crate::memory::host::HostMemory;
 use crate::plan::exchange::{Link, Phase, Places, Route, with_headroom};
 use crate::sync::Seat;
 use crate::task::{ExchangeTask, Halves};
+
+/// Short stores would take a stage back from the core that has read it one line at a time. So this
+/// much of each link is asked for at once, after which the processor keeps ahead by itself.
+const CLAIMED_BYTES: usize = 16 << 10;
 
 /// What a halo keeps for its exchanges on the host.
 #[derive(Default)]
@@ -55,6 +59,10 @@ impl HostHalo {
             transfers.push(transfer);
             Ok(())
         })?;
+        for transfer in transfers.iter().filter(|_| phase == Phase::Pack) {
+            let staged = transfer.target.dense_address(transfer.size).expect("a stage has no gaps");
+            hint::will_write(staged, (transfer.count * transfer.size).min(CLAIMED_BYTES));
+        }
         // SAFETY: links stay within the stage and the fields, whose lengths have been checked. Each
         // part of an area has one writer, and is read only after the round that follows.
         unsafe { layout::run_all(&transfers) };

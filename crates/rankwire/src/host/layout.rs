@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use multiversion::multiversion;
 
+use super::hint::{LINE_BYTES, will_read};
 use crate::plan::layout::{Action, Axis, Lane, Layout, MAX_DIMENSIONS, Side, Transfer};
 
 /// Transfers with short runs take turns of this many elements.
 const TURN: usize = 512;
-const LINE_BYTES: usize = 64;
 const LOOK_AHEAD: usize = 48;
 
 /// # Safety
@@ -114,7 +114,7 @@ unsafe fn copy_scattered(transfer: &Transfer, elements: Range<usize>) {
             // Scattered reads miss the cache and the page tables, and this overlaps more of them.
             let fetch = |(at, index)| {
                 from.get(at + LOOK_AHEAD)
-                    .inspect(|&ahead| prefetch(source.address + widen(ahead) * size));
+                    .inspect(|&ahead| will_read(source.address + widen(ahead) * size));
                 widen(index)
             };
             copy_each!(from.iter().enumerate().map(fetch), dense(target))
@@ -182,15 +182,6 @@ unsafe fn copy_run(target: usize, source: usize, bytes: usize) {
     } else {
         copy(0, bytes);
     }
-}
-
-#[inline(always)]
-fn prefetch(_address: usize) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: this is only a hint, which every x86-64 processor takes.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address as _)
-    };
 }
 
 /// A place in a strided layout. It moves on without dividing.

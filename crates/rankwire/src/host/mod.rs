@@ -6,6 +6,7 @@
 
 mod combine;
 mod exchange;
+mod hint;
 pub(crate) mod layout;
 
 pub(crate) use combine::Lanes;
@@ -15,7 +16,7 @@ use smallvec::SmallVec;
 
 use crate::data::Region;
 use crate::plan::{self, Move, Mover, Place, Point, Staging};
-use crate::sync::{STAGE_BYTES, Seat};
+use crate::sync::{INLINE_BYTES, STAGE_BYTES, Seat};
 use crate::task::{self, Operands, Task};
 use crate::{Error, Result};
 
@@ -224,6 +225,10 @@ impl Executor {
             // SAFETY: all ranks made the same call, so each sender posted its input there.
             unsafe { self.deliver(seat, task, input_of)? };
             offset += each * bytes;
+        }
+        if total > INLINE_BYTES {
+            // The next call is likely to be as long, and by the board's rule 3 its stage is free.
+            hint::will_write(seat.payload(rank, round + 1, total) as usize, total.min(1 << 10));
         }
         Ok(())
     }
