@@ -144,6 +144,9 @@ impl Member {
     fn tell_host(&mut self, error: Error) -> Error {
         match error {
             Error::Refused { .. } => self.seat.refuse(error),
+            Error::Mismatch { ranks, .. } if self.seat.survives_mismatches => {
+                self.seat.refuse(error.as_refusal_by(ranks[1]))
+            }
             _ => self.give_up(error),
         }
     }

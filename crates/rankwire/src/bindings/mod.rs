@@ -79,6 +79,13 @@ impl Group {
         self.counted(|group| group.refuse_as(Operation::UnknownAllocation, error))
     }
 
+    /// From now on, collectives that differ between ranks fail on all with [`Error::Refused`], before
+    /// any output is written, and the group stays usable. A front end can then try a call, and settle
+    /// a difference that its own rules allow. All ranks must ask for this. It does not cover allocation.
+    pub fn survive_mismatches(&mut self) -> Result<()> {
+        self.inside().map(|mut member| member.seat.survives_mismatches = true)
+    }
+
     fn refuse_as(&mut self, operation: Operation, error: Error) -> Error {
         match self.member() {
             Ok(Some(mut member)) => match member.seat.enter(Call::new(operation)) {

@@ -218,7 +218,7 @@ impl Member {
             format!("{call} sending {sent} to rank {to}"),
             format!("{call} expecting {expected} from rank {from}"),
         ];
-        self.seat.poisoned(Error::Mismatch { ranks: [from, to], calls })
+        self.seat.differ([from, to], calls)
     }
 
     /// The bytes that each rank sends to `to`.

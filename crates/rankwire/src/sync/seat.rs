@@ -52,6 +52,8 @@ pub(crate) struct Seat {
     /// Rounds that it posted ahead and that were refused, until they are collected.
     refusals: Vec<(u64, Error)>,
     pub crowded: bool,
+    /// Calls that differ count as refused, and leave the group usable.
+    pub survives_mismatches: bool,
     pub timeout: Option<Duration>,
     pub switches: Switches,
     /// The same on all ranks of the group, and on no other group of the world.
@@ -91,6 +93,7 @@ impl Seat {
             refusals: Vec::new(),
             generation: process.generation,
             crowded: true,
+            survives_mismatches: false,
             timeout: process.settings.timeout,
             switches: process.settings.switches,
             group,
@@ -441,7 +444,14 @@ impl Seat {
     /// Poisons the group on a disagreement that all its ranks have seen in this round.
     #[cold]
     pub fn mismatch(&mut self, ranks: [usize; 2], calls: [String; 2]) -> Error {
-        self.poisoned(Error::Mismatch { ranks: ranks.map(|rank| self.board.members[rank]), calls })
+        self.differ(ranks.map(|rank| self.board.members[rank]), calls)
+    }
+
+    /// As `mismatch`, with world ranks.
+    #[cold]
+    pub fn differ(&mut self, ranks: [usize; 2], calls: [String; 2]) -> Error {
+        let error = Error::Mismatch { ranks, calls };
+        if self.survives_mismatches { error.as_refusal_by(ranks[1]) } else { self.poisoned(error) }
     }
 }
 
