@@ -111,10 +111,9 @@ impl Deal {
             if range.len() != record.bytes {
                 return Err(crate::net::garbled());
             }
+            let target = output.start as usize + range.start;
             // SAFETY: the caller vouches for the output, and the bag for the record.
-            unsafe {
-                host::copy(output.start.add(range.start), record.address as *const u8, record.bytes)
-            };
+            unsafe { host::combine(None, &[record.address], target, record.bytes)? };
         }
         Ok(())
     }
@@ -374,7 +373,9 @@ impl Member {
         };
         if let [_] = around {
             let Placement { source, target, bytes } = ends(&rank);
-            // SAFETY: the rank's block for itself lies within its input and its output, which are apart.
+            let bytes = if output + target == input + source { 0 } else { bytes };
+            // SAFETY: the rank's block for itself lies within its input and its output, and is apart
+            // from its target unless it is there already.
             return unsafe { venue.copy(output + target, input + source, bytes) };
         }
         let is_near = |record: &Record| {

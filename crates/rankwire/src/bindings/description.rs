@@ -4,7 +4,8 @@ use super::{AnyReduction, RawArray};
 use crate::{Collective, Root};
 
 /// Which collective. Each is as the method of [`Group`](crate::Group) with that name. A broadcast is
-/// of the output, and `AllReduce` and `Reduce` are in place if their input is their output.
+/// of the output, and `AllReduce` and `Reduce` are in place if their input is their output. So is a
+/// gather or a scatter whose shorter array is this rank's block of the longer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)] // The names are those of the methods.
 pub enum Form {

@@ -166,7 +166,12 @@ impl Mover for GpuMover<'_, '_> {
         let address = |place| self.operands.address(self.tasks, task, place, self.share, stage);
         let mut addresses: ArrayVec<_, { 2 * MAX_GPU_RANKS }> = sources.map(address).collect();
         let sources = addresses.len();
-        addresses.extend(targets.map(address));
+        // A block that is in place needs no copy.
+        let in_place = (!reduce).then(|| addresses[0]);
+        addresses.extend(targets.map(address).filter(|&target| Some(target) != in_place));
+        if addresses.len() == sources {
+            return Ok(());
+        }
         if !reduce && self.lead.party() >= self.lead.topology.workers {
             // A copy engine runs beside the worker's context, where a kernel would displace it.
             return addresses[1..]

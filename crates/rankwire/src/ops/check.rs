@@ -179,10 +179,27 @@ impl Collective<'_> {
             && pattern.sends(rank)
             && pattern.receives(rank)
             && self.input.overlaps(self.element, &self.output, self.element)
+            && !self.keeps_own_block(rank, pattern)
         {
             return Err(Error::invalid("output", "overlaps `input`"));
         }
         Ok(())
+    }
+
+    /// Whether it is a gather or a scatter whose shorter array is this rank's block of the longer.
+    #[inline(always)]
+    fn keeps_own_block(&self, rank: usize, pattern: &Plan) -> bool {
+        let (block, whole, counts) = match (pattern.input_blocks(), pattern.output_blocks()) {
+            _ if pattern.reduces() => return false,
+            (1, _) => (self.input, self.output, self.receive_counts),
+            (_, 1) => (self.output, self.input, self.send_counts),
+            _ => return false,
+        };
+        let before = counts.map_or(rank.saturating_mul(block.len), |counts| {
+            counts.iter().take(rank).fold(0, |sum, &count| count.saturating_add(sum))
+        });
+        let offset = (block.start as usize).checked_sub(whole.start as usize);
+        offset == Some(before.saturating_mul(self.element.size))
     }
 }
 
