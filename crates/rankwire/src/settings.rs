@@ -169,7 +169,7 @@ pub(crate) fn ordinals(text: &str) -> Result<Vec<usize>, String> {
     text.split([',', ' ']).filter(|word| !word.is_empty()).map(whole_number).collect()
 }
 
-fn switch(text: &str) -> Result<bool, String> {
+pub(crate) fn switch(text: &str) -> Result<bool, String> {
     match text {
         "1" | "on" | "true" | "yes" => Ok(true),
         "0" | "off" | "false" | "no" => Ok(false),

@@ -7,6 +7,7 @@
 mod array;
 mod description;
 mod reduction;
+mod staging;
 
 use std::cell::RefCell;
 use std::panic::Location;
@@ -16,6 +17,7 @@ use std::time::Duration;
 pub use array::{HostArray, RawArray};
 pub use description::{Description, Form};
 pub use reduction::{AnyReduction, Custom};
+pub use staging::{GpuScratch, copy_on};
 
 use crate::call::{Call, Operation};
 use crate::data::Sealed;
@@ -100,6 +102,12 @@ impl Group {
 /// The same in processes that are on one host. `process` is this one's number in its job.
 pub fn host_identity(process: usize) -> Result<[u64; 4]> {
     crate::cluster::identify_host(&Settings::from_environment()?, process)
+}
+
+/// Whether a front end's own on-or-off setting is on. It is read as the library's are.
+pub fn is_switched_on(name: &'static str) -> Result<bool> {
+    use crate::settings::{environment, read, switch};
+    Ok(read(&environment, name, switch)? == Some(true))
 }
 
 /// As [`join`](crate::join), for `processes` of one host that know their numbers and share a `key`
