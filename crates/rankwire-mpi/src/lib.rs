@@ -55,6 +55,16 @@ pub fn library() -> Result<&'static str> {
     Library::get().map(|library| library.name.as_str())
 }
 
+/// For a library that stands between a program and its MPI.
+pub mod profiling {
+    pub use crate::library::function;
+
+    /// The address of a function or an object, as the whole process sees it.
+    pub fn address(name: &str) -> Option<usize> {
+        crate::library::symbol::<*const u8>(name).map(|address| address as usize)
+    }
+}
+
 /// As [`rankwire::threads`], on any number of hosts. A job on one host does not load MPI.
 pub fn threads<R: Send>(
     count: usize,

@@ -1,16 +1,19 @@
 //! The MPI library, in either of the two binary interfaces that MPIs share: Open MPI's, whose handles
 //! are addresses, and MPICH's, whose handles are 32-bit numbers. Both are passed in a word.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
-use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
+use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_LAZY, RTLD_NOW};
 use rankwire::{Error, Result};
 
 /// MPI may write only its low half.
 pub type Handle = usize;
 
 const SETTING: &str = "RANKWIRE_MPI_LIBRARY";
+/// Every MPI defines it, and tools do not.
+const LANDMARK: &str = "PMPI_Initialized";
 const OPEN_MPI: &str = "libmpi.so.40";
 /// MPICH's own name, which Intel MPI and MVAPICH share, then Debian's and Cray's.
 const MPICH: [&str; 3] = ["libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12"];
@@ -24,7 +27,8 @@ macro_rules! functions {
 
         impl Functions {
             fn find() -> Result<Self> {
-                Ok(Self { $($name: symbol(stringify!($name)).ok_or_else(|| unusable(concat!("it lacks ", stringify!($name))))?,)+ })
+                // SAFETY: the table has the types that MPI declares.
+                Ok(Self { $($name: unsafe { function(stringify!($name))? },)+ })
             }
         }
     };
@@ -81,7 +85,7 @@ pub struct Library {
 }
 
 /// As the whole process sees it: a program that links Open MPI has its own copies of the handles.
-fn symbol<T: Copy>(name: &str) -> Option<T> {
+pub fn symbol<T: Copy>(name: &str) -> Option<T> {
     // SAFETY: callers name the type that MPI declares, and the library is never unloaded.
     unsafe { unix::Library::this().get::<T>(name) }.ok().map(|symbol| *symbol)
 }
@@ -98,8 +102,53 @@ fn open(name: &str) -> Result<(), String> {
         .map_err(|error| std::error::Error::source(&error).unwrap_or(&error).to_string())
 }
 
+/// The profiling twin of an MPI function, from the MPI library itself. No preloaded library sees its
+/// calls, not even one that defines both names.
+///
+/// # Safety
+/// `T` must be the function's type.
+pub unsafe fn function<T: Copy>(name: &str) -> Result<T> {
+    static HOME: LazyLock<Result<unix::Library>> = LazyLock::new(|| load().map(|()| home()));
+    let home = HOME.as_ref().map_err(Error::clone)?;
+    // SAFETY: the caller vouches for the type, and the library is never unloaded.
+    let found = unsafe { home.get::<T>(format!("P{name}")) };
+    found.map(|symbol| *symbol).map_err(|_| unusable(format_args!("it lacks P{name}")))
+}
+
+/// The library at `path`, if the process has it already.
+fn reopen(path: &OsStr, flags: c_int) -> Option<unix::Library> {
+    // SAFETY: nothing is loaded, so no code runs.
+    unsafe { unix::Library::open(Some(path), RTLD_LAZY | libc::RTLD_NOLOAD | flags) }.ok()
+}
+
+/// What defines the `LANDMARK`: a shared library, or else the program.
+fn home() -> unix::Library {
+    // SAFETY: zeros are a valid `Dl_info`, and its name is a string if it is not null.
+    let path = symbol(LANDMARK).and_then(|address| unsafe {
+        let mut info = std::mem::zeroed::<libc::Dl_info>();
+        libc::dladdr(address, &mut info);
+        (!info.dli_fname.is_null()).then(|| CStr::from_ptr(info.dli_fname))
+    });
+    path.and_then(|path| reopen(OsStr::from_bytes(path.to_bytes()), 0))
+        .unwrap_or_else(unix::Library::this)
+}
+
+/// Whether the process has an MPI. One that only a plug-in sees, such as mpi4py's, is shown to all.
+fn is_loaded() -> bool {
+    let is_seen = || symbol::<*const c_void>(LANDMARK).is_some();
+    is_seen() || {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+        let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+        paths
+            .filter(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with("libmpi")))
+            .any(|path| {
+                reopen(path.as_ref(), RTLD_GLOBAL).map(std::mem::forget).is_some() && is_seen()
+            })
+    }
+}
+
 fn load() -> Result<()> {
-    if symbol::<*const c_void>("MPI_Initialized").is_some() {
+    if is_loaded() {
         return Ok(());
     }
     if let Some(value) = std::env::var(SETTING).ok().filter(|value| !value.trim().is_empty()) {
@@ -131,7 +180,6 @@ impl Library {
     }
 
     fn new() -> Result<Self> {
-        load()?;
         let functions = Functions::find()?;
         // SAFETY: this may be called at any time, and writes a string.
         let version = text(|text, len| unsafe { (functions.MPI_Get_library_version)(text, len) });
@@ -142,14 +190,13 @@ impl Library {
             .split_whitespace()
             .collect::<Vec<_>>()
             .join(" ");
-        let object = |name| symbol::<*const c_void>(name).map(|address| address as Handle);
         let open_mpi = [
             "ompi_mpi_comm_world",
             "ompi_mpi_comm_null",
             "ompi_mpi_byte",
             "ompi_mpi_errors_return",
         ]
-        .map(object);
+        .map(crate::profiling::address);
         let ([world, no_communicator, byte, errors_return], any_source, ignore_status, handle_mask) =
             match open_mpi {
                 _ if has_standard_interface() => {
