@@ -26,3 +26,5 @@ class FrontEnd:
     meets_target: Callable[[Cell], bool]
     # None if they are those of the Rust interface.
     peers: Callable[[Setting], Iterable[Contestant]] | None = None
+    # On a GPU, its calls return with their results, and so Rust's are timed with a synchronize.
+    blocks: bool = False

@@ -108,6 +108,8 @@ def compare(arguments: argparse.Namespace, rankwire: Path, situation: str) -> li
     front: FrontEnd | None = None
     if arguments.front_end != "rust":
         front = import_module(f".through_{arguments.front_end}", __package__).FRONT_END
+    if front and front.blocks and arguments.memory == "gpu":
+        command.append("--synchronize")
     setting = Setting(arguments.memory, ranks, rankwire, arguments.gpu_peers, arguments.built)
     if front and front.peers:
         peers = list(front.peers(setting))

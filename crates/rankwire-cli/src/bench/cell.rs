@@ -7,7 +7,7 @@ use super::app::{App, Pattern};
 use super::calls::{self, Prepared};
 use super::clock::{Batch, Clock, median};
 use super::operation::{Operation, Shape};
-use super::{Interface, Mode};
+use super::{Interface, Mode, Options};
 
 #[derive(serde::Serialize)]
 pub struct Cell {
@@ -145,7 +145,7 @@ pub fn measure(
     clock: &mut Clock,
     shape: Shape,
     (interface, mode): (Interface, Mode),
-    fixed_root: bool,
+    &Options { fixed_root, synchronize, .. }: &Options,
 ) -> Result<Cell> {
     use Operation::{AllGatherValue, AllToAllValues, BroadcastValue};
     let mut backing = Vec::new();
@@ -163,6 +163,11 @@ pub fn measure(
             calls::prepare::<GpuSlice<f32>>(world, Memory::Gpu, shape, &mut backing)?
         }
     };
+    if synchronize {
+        call = Box::new(move |world, root, stream| {
+            call(world, root, stream).and_then(|()| world.synchronize(stream))
+        });
+    }
     let turn = |root| (root, Patterns::new(Shape { root, ..shape }, &addresses, 0.0));
     let turns: Vec<_> =
         if fixed_root { vec![turn(0)] } else { (0..shape.ranks).map(turn).collect() };

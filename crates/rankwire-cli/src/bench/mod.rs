@@ -53,6 +53,9 @@ pub struct Options {
     /// times a stream of calls that may overlap, and not the latency of one
     #[arg(long)]
     fixed_root: bool,
+    /// Wait for the stream after each collective, as a call that blocks must
+    #[arg(long)]
+    synchronize: bool,
     /// How many timed batches each median is taken over
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
     batches: u16,
@@ -234,7 +237,7 @@ fn measure(
     choices
         .map(|choice| match shape.operation.usual_edges() {
             Some(_) => halo::measure(world, app, clock, shape, choice),
-            None => cell::measure(world, app, clock, shape, choice, options.fixed_root),
+            None => cell::measure(world, app, clock, shape, choice, options),
         })
         .collect()
 }
