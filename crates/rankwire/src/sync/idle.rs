@@ -19,6 +19,7 @@ thread_local! {
 struct Restore(Option<NonNull<Hook<'static>>>);
 
 impl Drop for Restore {
+    #[inline]
     fn drop(&mut self) {
         HOOK.set(self.0);
     }
@@ -30,6 +31,7 @@ impl Drop for Restore {
 /// The callback may use other groups. If it panics, the waiting call's group fails, and the panic
 /// resumes when `body` returns. Its GPU calls are outside the order that rankwire keeps between
 /// groups, so those that wait for other processes can deadlock with a GPU call in `body`.
+#[inline(always)]
 pub fn while_waiting<R>(mut callback: impl FnMut(), body: impl FnOnce() -> R) -> R {
     let mut hook = Hook { callback: &mut callback, panic: None };
     let restore = Restore(HOOK.replace(Some(NonNull::from(&mut hook).cast())));
