@@ -26,7 +26,7 @@ pub use crate::membership::set_interrupt;
 use crate::membership::{Job, Process};
 use crate::settings::Settings;
 use crate::world::{check_rank_count, greet, seats_of};
-use crate::{Buffer, Data, Error, Group, Memory, Result, Stream};
+use crate::{Buffer, Data, Error, Gpu, Group, Memory, Result, Stream};
 
 impl Group {
     /// As [`alloc`](Self::alloc), or as [`alloc_equal`](Self::alloc_equal) if `len` is `equal` on all.
@@ -112,6 +112,12 @@ impl Buffer<Erased> {
 /// The same in processes that are on one host. `process` is this one's number in its job.
 pub fn host_identity(process: usize) -> Result<[u64; 4]> {
     crate::cluster::identify_host(&Settings::from_environment()?, process)
+}
+
+/// The GPU whose own memory holds `address`, if any. This does not start CUDA.
+#[inline(always)]
+pub fn gpu_holding(address: *const u8) -> Option<Gpu> {
+    Gpu::holding(address as u64).ok()?
 }
 
 /// Whether a front end's own on-or-off setting is on. It is read as the library's are.
