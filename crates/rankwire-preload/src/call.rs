@@ -5,8 +5,6 @@
 
 use std::ffi::c_int;
 
-use rankwire::bindings::Form;
-
 use crate::mpi::{Handle, IN_PLACE};
 use crate::reduction::Op;
 use crate::side::{Blocks, List, Side};
@@ -244,27 +242,5 @@ impl<'a> Call<'a> {
             Scatter | Scatterv => self.root == Some(from),
             _ => self.root.is_none_or(|root| root == to),
         }
-    }
-
-    /// rankwire's collective. A barrier is none.
-    #[inline(always)]
-    pub fn form(&self) -> Option<Form> {
-        let root = self.root.unwrap_or(0);
-        Some(match self.operation {
-            Barrier => return None,
-            Bcast => Form::Broadcast(root.into()),
-            Reduce => Form::Reduce(root),
-            Allreduce => Form::AllReduce,
-            Reduce_scatter if self.is_uneven_reduction() => Form::AllReduce,
-            Reduce_scatter | Reduce_scatter_block => Form::ReduceScatter,
-            Gather => Form::Gather(root),
-            Gatherv => Form::GatherVarying(root),
-            Allgather => Form::AllGather,
-            Allgatherv => Form::AllGatherVarying,
-            Scatter => Form::Scatter(root),
-            Scatterv => Form::ScatterVarying(root),
-            Alltoall => Form::AllToAll,
-            Alltoallv => Form::AllToAllVarying,
-        })
     }
 }

@@ -56,7 +56,7 @@ impl Member {
 #[inline(always)]
 pub unsafe fn member_of<'a>(comm: Handle) -> Option<&'a mut Member> {
     // SAFETY: the caller's promises are the same.
-    unsafe { (*MEMBERS.get(&RECENT, comm, || watch(comm))?).as_mut() }
+    unsafe { (*MEMBERS.get(&RECENT, comm, move || watch(comm))?).as_mut() }
 }
 
 extern "C" fn release(comm: Handle, _: c_int, _: usize, _: usize) -> c_int {
@@ -156,7 +156,7 @@ unsafe fn found(world: &Group, comm: Handle, world_ranks: Vec<usize>) -> Option<
     Some(Member {
         group,
         stages: Default::default(),
-        counts: Default::default(),
+        counts: [(); 2].map(|()| vec![0; world_ranks.len()]),
         has_failed: false,
         has_used_gpu: false,
         identity,

@@ -81,6 +81,8 @@ pub struct Datatype {
     pub class: Class,
     /// The number that all of it consists of, or else `Plain`.
     pub kind: Kind,
+    /// The same as an element, if it is predefined.
+    pub number: Element,
 }
 
 static DATATYPES: Registry<Datatype> = Registry::new();
@@ -100,7 +102,34 @@ impl Datatype {
     #[inline(always)]
     pub unsafe fn of<'a>(handle: Handle) -> Option<&'a Self> {
         // SAFETY: the caller vouches for the handle, whose entry is only read until it is freed.
-        unsafe { DATATYPES.get(&RECENT, handle, || Self::watch(handle)).map(|entry| &*entry) }
+        unsafe { DATATYPES.get(&RECENT, handle, move || Self::watch(handle)).map(|entry| &*entry) }
+    }
+
+    /// `MPI_BYTE`, to stand in for the null type.
+    #[cold]
+    pub fn bytes() -> &'static Self {
+        static BYTES: LazyLock<Datatype> =
+            LazyLock::new(|| Datatype::untyped(*mpi::BYTE, 1, [1, 0, 1]));
+        &BYTES
+    }
+
+    /// What can be said without a look inside. `span` is from an element's first byte to its last.
+    fn untyped(handle: Handle, size: usize, [extent, start, span]: [isize; 3]) -> Self {
+        Self {
+            handle,
+            size,
+            extent,
+            start,
+            is_dense: size == 0 || span == size as isize,
+            signature: Signature::EMPTY,
+            is_untyped: size > 0,
+            unit: BYTE,
+            units: size,
+            whole: Self::unit_for(Signature::EMPTY, size),
+            class: Class::Other,
+            kind: Kind::Plain,
+            number: BYTE,
+        }
     }
 
     /// # Safety
@@ -146,20 +175,7 @@ impl Datatype {
             }));
             (recipe, parts)
         };
-        let untyped = Self {
-            handle,
-            size,
-            extent,
-            start,
-            is_dense: size == 0 || span == size as isize,
-            signature: Signature::EMPTY,
-            is_untyped: size > 0,
-            unit: BYTE,
-            units: size,
-            whole: Self::unit_for(Signature::EMPTY, size),
-            class: Class::Other,
-            kind: Kind::Plain,
-        };
+        let untyped = Self::untyped(handle, size, [extent, start, span]);
         let datatype = match recipe.combiner {
             mpi::COMBINER_NAMED => untyped.basic(),
             _ if size == 0 || parts.is_empty() => untyped,
@@ -182,7 +198,8 @@ impl Datatype {
     /// Names are the same in every MPI, and handles are not.
     fn basic(self) -> Self {
         let class = Class::of(&self.name());
-        let typed = Self { class, kind: class.kind(self.size), ..self };
+        let kind = class.kind(self.size);
+        let typed = Self { class, kind, number: Element::number(kind), ..self };
         if matches!(class, Class::Byte | Class::Other) || self.size == 0 {
             return typed;
         }

@@ -42,8 +42,8 @@ export!(Finalize "" (), true, real => {
 macro_rules! collectives {
     ($suffix:literal, $call:ident; $($name:ident($($argument:ident: $type:ty),*) => $describe:expr;)+) => {$(
         export!($name $suffix ($($argument: $type,)* comm: Handle), session::has_fortran(), real => {
-            route::dispatch(Operation::$name, comm, #[inline(always)] |$call: Call| $describe)
-                .unwrap_or_else(|| real($($argument,)* comm))
+            route::dispatch(Operation::$name, comm, #[inline(always)] move |$call: Call| $describe)
+                .unwrap_or_else(move || real($($argument,)* comm))
         });
     )+};
 }

@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `entry`, `call` | the exported functions, and what their arguments mean on this rank |
 //! | `route`, `mismatch` | ranks agree on who runs a call, or find out how their calls differ |
-//! | `transfer`, `side`, `staging` | from MPI's blocks and memory to rankwire's arrays |
+//! | `transfer`, `side`, `staging`, `forms` | from MPI's blocks and memory to rankwire's arrays |
 //! | `datatype`, `signature`, `reduction` | what MPI's types and operations stand for |
 //! | `session`, `communicator`, `registry`, `stats` | what is kept from `MPI_Init` to `MPI_Finalize` |
 //! | `mpi` | the real MPI |
@@ -14,6 +14,7 @@ mod call;
 mod communicator;
 mod datatype;
 mod entry;
+mod forms;
 mod mismatch;
 mod mpi;
 mod reduction;

@@ -65,12 +65,16 @@ impl<T> Registry<T> {
         handle: Handle,
         make: impl FnOnce() -> Option<T>,
     ) -> Option<*mut T> {
-        let (era, seen) = (self.era.load(Acquire), recent.with(|recent| recent.slot(handle).get()));
-        if (seen.0, seen.1) == (handle, era) {
-            return Some(seen.2);
+        let (era, seen) = (self.era.load(Acquire), recent.try_with(std::ptr::from_ref).ok()?);
+        // SAFETY: it has no destructor, and so lasts as long as this thread.
+        let slot = unsafe { &*seen }.slot(handle);
+        if let (known, known_in, entry) = slot.get()
+            && (known, known_in) == (handle, era)
+        {
+            return Some(entry);
         }
         let entry = self.look_up(handle, make)?;
-        recent.with(|recent| recent.slot(handle).set((handle, era, entry)));
+        slot.set((handle, era, entry));
         Some(entry)
     }
 

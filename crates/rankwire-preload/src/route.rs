@@ -13,9 +13,10 @@ use rustc_hash::FxBuildHasher;
 
 use crate::call::{Call, Operation};
 use crate::communicator::{self, Member};
+use crate::forms::Failure;
 use crate::mpi::{self, Handle};
 use crate::side::Side;
-use crate::transfer::{Failure, Transfer};
+use crate::transfer::Transfer;
 use crate::{mismatch, session, stats};
 
 enum Route {
@@ -32,61 +33,63 @@ enum Route {
 pub unsafe fn dispatch<'a>(
     operation: Operation,
     comm: Handle,
-    describe: impl FnOnce(Call<'a>) -> Option<Call<'a>>,
+    describe: impl Fn(Call<'a>) -> Option<Call<'a>>,
 ) -> Option<c_int> {
     // SAFETY: the caller vouches for the call, and MPI allows a communicator one collective at a time.
-    let status = unsafe {
-        match communicator::member_of(comm) {
-            Some(member) => {
-                match describe(Call::new(operation, member.group.rank(), member.group.size())) {
-                    Some(call) => {
-                        let route = rankwire::while_waiting(
-                            session::progress,
-                            #[inline(always)]
-                            || run(call, comm, member),
-                        );
-                        match route {
-                            Ok(Route::Handled) => Some(mpi::SUCCESS),
-                            Ok(Route::PassedOn) => None,
-                            Ok(Route::Mismatched(problem)) => Some(session::raise(comm, &problem)),
-                            Err(error) => {
-                                member.has_failed = true;
-                                Some(session::raise(
-                                    comm,
-                                    &format!("MPI_{operation:?} failed: {error}"),
-                                ))
-                            }
-                        }
+    let status = match unsafe { communicator::member_of(comm) } {
+        Some(member) => {
+            let blank = Call::new(operation, member.group.rank(), member.group.size());
+            // SAFETY: as above.
+            unsafe {
+                match rankwire::while_waiting(
+                    session::progress,
+                    #[inline(always)]
+                    || try_plain(describe(blank)?, comm, member),
+                ) {
+                    Some(true) => Some(mpi::SUCCESS),
+                    // Describing it again keeps the first description in registers.
+                    tried => {
+                        describe(blank).and_then(|call| finish(call, comm, member, tried.is_some()))
                     }
-                    None => None,
                 }
             }
-            None => None,
         }
+        None => None,
     };
     stats::count(operation, status.is_some());
     status
 }
 
+/// Whether the try succeeded. None if the call is not plain, and has not been tried.
+///
 /// # Safety
 /// As for `dispatch`.
 #[inline(always)]
-unsafe fn run(call: Call, comm: Handle, member: &mut Member) -> Result<Route> {
-    if let Some(form) = call.form() {
-        let transfer = Transfer::new(call, form, comm, member);
-        if transfer.is_possible() && transfer.is_self_evident() {
-            // SAFETY: it is both, and the caller vouches for the rest.
-            match unsafe { transfer.run(member) } {
-                Ok(()) => return Ok(Route::Handled),
-                Err(Failure::Unfinished(error)) => return Err(error),
-                Err(_) => {}
-            }
-        }
-    } else if member.group.barrier(Stream::NONE).is_ok() {
-        return Ok(Route::Handled);
+unsafe fn try_plain(call: Call, comm: Handle, member: &mut Member) -> Option<bool> {
+    if call.operation == Operation::Barrier {
+        return Some(member.group.barrier(Stream::NONE).is_ok());
     }
     // SAFETY: the caller's promise is the same.
-    unsafe { settle(Call { ..call }, comm, member) }
+    Some(unsafe { Transfer::new(call, comm, member).run_plain(member) }?.is_ok())
+}
+
+/// # Safety
+/// As for `dispatch`.
+#[inline(never)]
+unsafe fn finish(call: Call, comm: Handle, member: &mut Member, was_tried: bool) -> Option<c_int> {
+    // SAFETY: the caller's promise is the same.
+    let settle = || unsafe { settle(call, comm, member, was_tried) };
+    let problem = match rankwire::while_waiting(session::progress, settle) {
+        Ok(Route::Handled) => return Some(mpi::SUCCESS),
+        Ok(Route::PassedOn) => return None,
+        Ok(Route::Mismatched(problem)) => problem,
+        Err(error) => {
+            member.has_failed = true;
+            format!("MPI_{:?} failed: {error}", call.operation)
+        }
+    };
+    // SAFETY: MPI is running, as the communicator has a member.
+    Some(unsafe { session::raise(comm, &problem) })
 }
 
 /// What each rank adds to a comparison. The balances add up to 0 if the calls match.
@@ -157,13 +160,23 @@ impl Ballot {
     }
 }
 
-/// For a call that this rank has not tried, or that was refused.
-///
 /// # Safety
 /// As for `dispatch`.
-#[inline(never)]
-unsafe fn settle(call: Call, comm: Handle, member: &mut Member) -> Result<Route> {
-    let transfer = call.form().map(|form| Transfer::new(call, form, comm, member));
+unsafe fn settle(call: Call, comm: Handle, member: &mut Member, was_tried: bool) -> Result<Route> {
+    let transfer =
+        (call.operation != Operation::Barrier).then(|| Transfer::new(call, comm, member));
+    if let Some(transfer) = &transfer
+        && !was_tried
+        && transfer.is_possible()
+        && transfer.is_self_evident()
+    {
+        // SAFETY: it is both, and the caller vouches for the rest.
+        match unsafe { transfer.run(member) } {
+            Ok(()) => return Ok(Route::Handled),
+            Err(Failure::Unfinished(error)) => return Err(*error),
+            Err(_) => {}
+        }
+    }
     let (own, group) = (Ballot::new(&call, transfer.as_ref()), &mut member.group);
     // The first tally is refused if it meets another rank's try.
     let total = own.tally(group).or_else(|_| own.tally(group))?;
@@ -178,8 +191,8 @@ unsafe fn settle(call: Call, comm: Handle, member: &mut Member) -> Result<Route>
     // SAFETY: the calls have been compared, and the caller vouches for the rest.
     match unsafe { transfer.run(member) } {
         Ok(()) => return Ok(Route::Handled),
-        Err(Failure::Unfinished(error)) => return Err(error),
-        Err(Failure::Unprepared(error)) => drop(member.group.refuse(error)),
+        Err(Failure::Unfinished(error)) => return Err(*error),
+        Err(Failure::Unprepared(error)) => drop(member.group.refuse(*error)),
         Err(Failure::Refused) => {}
     }
     // MPI may do what rankwire could not, such as get by with less GPU memory.

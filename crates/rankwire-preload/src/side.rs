@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 
 use rankwire::Gpu;
-use rankwire::bindings::RawArray;
+use rankwire::bindings::gpu_holding;
 
-use crate::datatype::{BYTE, Datatype};
+use crate::datatype::Datatype;
 use crate::mpi::{self, Handle};
 
 /// The caller's counts or displacements, one for each rank.
@@ -16,6 +16,10 @@ pub enum List<'a> {
 }
 
 impl List<'_> {
+    fn sum(self, ranks: usize) -> usize {
+        (0..ranks).map(|rank| self.at(rank) as usize).sum()
+    }
+
     #[inline(always)]
     pub fn at(self, rank: usize) -> isize {
         match self {
@@ -69,19 +73,19 @@ impl<'a> Side<'a> {
         datatype: Handle,
         ranks: usize,
     ) -> Option<Self> {
-        let side = |datatype| {
-            // SAFETY: the caller's promise is the same.
-            Some(Self { base, datatype: unsafe { Datatype::of(datatype) }?, blocks, ranks })
+        // SAFETY: the caller's promise is the same.
+        let (datatype, is_null) = match unsafe { Datatype::of(datatype) } {
+            Some(datatype) => (datatype, false),
+            None => (Datatype::bytes(), true),
         };
-        match side(datatype) {
-            Some(side) => (base != mpi::IN_PLACE || side.is_empty()).then_some(side),
-            // Some MPIs take the null type for no elements.
-            None => side(*mpi::BYTE).filter(Self::is_empty),
-        }
+        let side = Self { base, datatype, blocks, ranks };
+        // Some MPIs take either for no elements.
+        if (is_null || base == mpi::IN_PLACE) && !side.is_empty() { None } else { Some(side) }
     }
 
-    fn is_empty(&self) -> bool {
-        self.runs().next().is_none()
+    #[inline(always)]
+    fn is_empty(self) -> bool {
+        self.elements_before(self.ranks) == 0
     }
 
     /// The elements for `peer`, or from it.
@@ -111,40 +115,27 @@ impl<'a> Side<'a> {
     #[inline(always)]
     pub fn elements_before(&self, rank: usize) -> usize {
         match self.blocks {
-            Blocks::Listed(..) => (0..rank).map(|peer| self.count(peer)).sum(),
+            Blocks::Listed(counts, _) => counts.sum(rank),
             _ => rank * self.count(0),
         }
     }
 
-    /// The runs of consecutive elements that hold any data, in order: a base address and a count.
+    /// How many runs of consecutive elements it has.
     #[inline(always)]
-    pub fn runs(&self) -> impl Iterator<Item = (*mut u8, usize)> {
-        let runs = if let Blocks::Listed(_, Some(_)) = self.blocks { self.ranks } else { 1 };
-        let run = |rank| match self.blocks {
-            Blocks::One(count) => (self.base, count),
-            Blocks::Listed(_, Some(displacements)) => {
-                (self.element(displacements.at(rank)), self.count(rank))
-            }
-            _ => (self.base, self.elements_before(self.ranks)),
-        };
-        (0..runs).map(run).filter(|run| run.1 > 0 && self.datatype.size > 0)
+    pub fn runs(&self) -> usize {
+        if let Blocks::Listed(_, Some(_)) = self.blocks { self.ranks } else { 1 }
     }
 
-    /// `other` is that of the rank's other side, which may spare a question to the driver.
+    /// A run's base address and its elements.
     #[inline(always)]
-    pub fn footprint(&self, other: &Footprint) -> Footprint {
-        let Datatype { size, start: offset, .. } = *self.datatype;
-        let mut own = Footprint { start: self.base, ..Footprint::NOTHING };
-        for (base, count) in self.runs() {
-            let start = base.wrapping_offset(offset);
-            own.start = if own.count == 0 { start } else { own.start };
-            own.has_whole_blocks &= self.datatype.is_gapless(count);
-            own.is_whole &= own.has_whole_blocks && start == own.start.wrapping_add(own.bytes);
-            (own.count, own.bytes) = (own.count + count, own.bytes + count * size);
+    pub fn run(&self, index: usize) -> (*mut u8, usize) {
+        match self.blocks {
+            Blocks::One(count) => (self.base, count),
+            Blocks::Listed(_, Some(displacements)) => {
+                (self.element(displacements.at(index)), self.count(index))
+            }
+            _ => (self.base, self.elements_before(self.ranks)),
         }
-        // SAFETY: an array of no elements is only looked up.
-        let find = || unsafe { RawArray::find(own.start, 0, BYTE) }.ok()?.gpu();
-        Footprint { gpu: if own.start == other.start { other.gpu } else { find() }, ..own }
     }
 }
 
@@ -158,4 +149,25 @@ impl Footprint {
         has_whole_blocks: true,
         gpu: None,
     };
+
+    /// `other` is that of the rank's other side, which may spare a question to the driver.
+    #[inline(always)]
+    pub fn of(side: Option<Side>, other: Self) -> Self {
+        let Some(side) = side else { return Self::NOTHING };
+        let (datatype, mut own) = (side.datatype, Self { start: side.base, ..Self::NOTHING });
+        for index in 0..side.runs() {
+            let (base, count) = side.run(index);
+            let (start, bytes) = (base.wrapping_offset(datatype.start), count * datatype.size);
+            if bytes > 0 {
+                own.start = if own.bytes == 0 { start } else { own.start };
+                own.has_whole_blocks &= datatype.is_gapless(count);
+                own.is_whole &= own.has_whole_blocks && start == own.start.wrapping_add(own.bytes);
+                (own.count, own.bytes) = (own.count + count, own.bytes + bytes);
+            }
+        }
+        Self {
+            gpu: if own.start == other.start { other.gpu } else { gpu_holding(own.start) },
+            ..own
+        }
+    }
 }

@@ -61,10 +61,12 @@ pub unsafe fn copy(
     comm: Handle,
 ) -> Result<()> {
     let datatype = side.datatype;
-    let mut runs = side.runs().scan(packed, |next, (base, count)| {
-        let place = std::mem::replace(next, next.wrapping_add(count * datatype.size));
-        Some((base, count, place, count * datatype.size))
-    });
+    let runs = (0..side.runs()).map(|index| side.run(index));
+    let mut runs =
+        runs.filter(|run| run.1 * datatype.size > 0).scan(packed, |next, (base, count)| {
+            let place = std::mem::replace(next, next.wrapping_add(count * datatype.size));
+            Some((base, count, place, count * datatype.size))
+        });
     if !footprint.has_whole_blocks {
         let all_packed = runs.all(|(base, count, place, bytes)| {
             let (count, bytes, mut end) = (count as c_int, bytes as c_int, 0);

@@ -1,13 +1,14 @@
 //! Runs a call through rankwire. A side that is not one array in the call's memory is staged.
 
+use rankwire::Gpu;
 use rankwire::Reduction::Sum;
-use rankwire::bindings::{AnyReduction, Custom, Description, Element, Form, RawArray};
-use rankwire::{Error, Gpu, Result, Stream};
+use rankwire::bindings::{AnyReduction, Custom, Element};
 
 use crate::call::Call;
 use crate::call::Operation::*;
 use crate::communicator::Member;
 use crate::datatype::{BYTE, Datatype};
+use crate::forms::{Arrays, Failure};
 use crate::mpi::Handle;
 use crate::side::{Blocks, Footprint, Side};
 use crate::staging::{self, Direction, KEPT_BYTES, Stage};
@@ -15,23 +16,12 @@ use crate::staging::{self, Direction, KEPT_BYTES, Stage};
 /// Above this length, MPI is faster on scattered host data, which it does not copy end to end first.
 const SCATTERED_BYTES: usize = 32 << 10;
 
-/// How far a transfer that failed had come.
-pub enum Failure {
-    /// The other ranks know nothing of it.
-    Unprepared(Error),
-    /// It failed on all ranks, and nothing has been written unless the group has stopped.
-    Refused,
-    /// The others may have their results.
-    Unfinished(Error),
-}
-
 #[derive(Clone, Copy)]
 pub struct Transfer<'a> {
-    pub call: Call<'a>,
-    form: Form,
+    call: Call<'a>,
     comm: Handle,
-    /// Those of what is sent and what is received.
-    footprints: [Footprint; 2],
+    sent: Footprint,
+    received: Footprint,
     /// Where rankwire works on it. At first, that is the GPU which holds all of this rank's data.
     pub gpu: Option<Gpu>,
     /// Copies are of bytes, as the ranks have compared their types already.
@@ -40,36 +30,31 @@ pub struct Transfer<'a> {
 
 impl<'a> Transfer<'a> {
     #[inline(always)]
-    pub fn new(call: Call<'a>, form: Form, comm: Handle, member: &mut Member) -> Self {
-        let sent = call.send.map_or(
-            Footprint::NOTHING,
-            #[inline(always)]
-            |side| side.footprint(&Footprint::NOTHING),
-        );
-        let received = call.receive.map_or(
-            Footprint::NOTHING,
-            #[inline(always)]
-            |side| side.footprint(&sent),
-        );
+    pub fn new(call: Call<'a>, comm: Handle, member: &mut Member) -> Self {
+        let sent = Footprint::of(call.send, Footprint::NOTHING);
+        let received = Footprint::of(call.receive, sent);
         let gpu = match (sent.bytes, received.bytes) {
             (0, 0) => sent.gpu.or(received.gpu),
             (0, _) => received.gpu,
             (_, 0) => sent.gpu,
-            _ => sent.gpu.filter(|_| sent.gpu == received.gpu),
+            _ if sent.gpu == received.gpu => sent.gpu,
+            _ => None,
         };
         let gpu = gpu.filter(|&gpu| member.takes(gpu));
-        Self { call, form, comm, footprints: [sent, received], gpu, is_bytewise: false }
+        Self { call, comm, sent, received, gpu, is_bytewise: false }
     }
 
     #[inline(always)]
     fn datatype(&self) -> &'a Datatype {
-        self.call.send.or(self.call.receive).expect("only a barrier has no side").datatype
+        match (self.call.send, self.call.receive) {
+            (Some(side), _) | (_, Some(side)) => side.datatype,
+            _ => unreachable!("only a barrier has no side"),
+        }
     }
 
     /// Whether rankwire gives MPI's result on this rank, and is not known to be slower.
-    #[inline(always)]
     pub fn is_possible(&self) -> bool {
-        let [sent, received] = self.footprints;
+        let Self { sent, received, .. } = *self;
         let can_stage = |side: Option<Side>, at: Footprint| match () {
             () if at.is_whole => !at.start.is_null() || at.bytes == 0,
             () if at.gpu.is_some() => at.has_whole_blocks,
@@ -97,9 +82,19 @@ impl<'a> Transfer<'a> {
     /// Whether rankwire's own check of the call is as strict as MPI's rules.
     #[inline(always)]
     pub fn is_self_evident(&self) -> bool {
-        let sides = self.call.send.zip(self.call.receive);
-        sides.is_none_or(|(send, receive)| send.datatype.unit == receive.datatype.unit)
-            && !self.call.is_uneven_reduction()
+        let is_alike = match (self.call.send, self.call.receive) {
+            (Some(send), Some(receive)) => {
+                std::ptr::eq(send.datatype, receive.datatype)
+                    || send.datatype.unit == receive.datatype.unit
+            }
+            _ => true,
+        };
+        is_alike && !self.call.is_uneven_reduction()
+    }
+
+    #[inline(always)]
+    fn is_staged(&self, side: Footprint) -> bool {
+        side.bytes > 0 && (!side.is_whole || side.gpu != self.gpu)
     }
 
     /// Whether rankwire cannot write the result where it belongs.
@@ -114,119 +109,124 @@ impl<'a> Transfer<'a> {
     }
 
     /// The bytes of rankwire's output.
-    #[inline(always)]
     fn room(&self) -> usize {
-        self.footprints[usize::from(!self.call.is_uneven_reduction())].bytes
+        if self.call.is_uneven_reduction() { self.sent.bytes } else { self.received.bytes }
     }
 
     /// rankwire's element, and how many of those one of MPI's is.
     #[inline(always)]
-    fn element(&self, datatype: &Datatype) -> (Element, usize) {
+    fn element(&self, datatype: &'a Datatype) -> (&'a Element, usize) {
         match self.call.op {
-            Some(op) if op.number.is_some() => (Element::number(datatype.kind), 1),
-            Some(_) => (datatype.whole, 1),
-            None if self.is_bytewise => (BYTE, datatype.size),
-            None => (datatype.unit, datatype.units),
+            Some(op) if op.number.is_some() => (&datatype.number, 1),
+            Some(_) => (&datatype.whole, 1),
+            None if self.is_bytewise => (&BYTE, datatype.size),
+            None => (&datatype.unit, datatype.units),
         }
+    }
+
+    /// Tries a call that needs no staging and no reduction of the user's. None if it is another.
+    ///
+    /// # Safety
+    /// The program must have kept MPI's rules for the call's memory and handles.
+    #[inline(always)]
+    pub unsafe fn run_plain(self, member: &mut Member) -> Option<Result<(), Failure>> {
+        let reduction = match self.call.op {
+            Some(op) => op.builtin(self.datatype())?,
+            None => Sum,
+        };
+        if self.is_staged(self.sent)
+            || self.is_staged(self.received)
+            || self.overwrites_input()
+            || !self.is_self_evident()
+        {
+            return None;
+        }
+        let arrays = [self.sent.start, self.received.start];
+        // SAFETY: both sides are whole and in this memory, and the caller vouches for them.
+        Some(unsafe { self.run_on(member, arrays, AnyReduction::Builtin(reduction)) })
     }
 
     /// Collective, unless it fails as `Unprepared`.
     ///
     /// # Safety
-    /// It must be possible, and self-evident unless the ranks have compared their calls. The program
-    /// must have kept MPI's rules for the call's memory and handles.
-    #[inline(always)]
+    /// As for `run_plain`. It must be possible, and self-evident unless the ranks have compared their calls.
     pub unsafe fn run(&self, member: &mut Member) -> Result<(), Failure> {
-        let (Self { call, footprints: [sent, received], gpu, .. }, datatype) =
-            (*self, self.datatype());
-        let is_staged = |at: Footprint| at.bytes > 0 && (!at.is_whole || at.gpu != gpu);
+        let (Self { call, sent, received, gpu, comm, .. }, datatype) = (*self, self.datatype());
         // A scatter in place leaves the root's block as it is. Its memory may be read-only.
         let keeps_own = call.in_place && matches!(call.operation, Scatter | Scatterv);
-        let stages_output =
-            is_staged(received) || self.overwrites_input() || keeps_own && is_staged(sent);
-        let Member { group, stages: [outgoing, incoming], counts, .. } = member;
-
-        let mut lens = [0; 2];
-        for (index, side) in [call.send, call.receive].into_iter().enumerate() {
-            let Some(side) = side else { continue };
-            let units = self.element(side.datatype).1;
-            lens[index] = self.footprints[index].count * units;
-            if let Blocks::Listed(_, Some(_)) = side.blocks {
-                counts[index].clear();
-                counts[index].extend((0..call.ranks).map(|rank| side.count(rank) * units));
-            }
-        }
-        let output_len = lens[usize::from(!call.is_uneven_reduction())];
-        let element = self.element(datatype).0;
-        let input = match call.send.filter(|_| is_staged(sent)) {
+        let stages_output = self.is_staged(received)
+            || self.overwrites_input()
+            || keeps_own && self.is_staged(sent);
+        let [mut input, mut output] = [sent.start, received.start];
+        if let Some(side) = call.send.filter(|_| self.is_staged(sent)) {
+            input = member.stages[0].room(sent.bytes, gpu)?;
             // SAFETY: the caller vouches for the side, and `is_possible` for its length and memory.
-            Some(side) => unsafe { pack(outgoing, (side, sent), gpu, self.comm) }
-                .map_err(Failure::Unprepared)?,
-            None => sent.start,
-        };
-        let output = match stages_output {
-            true => incoming.room(self.room(), gpu).map_err(Failure::Unprepared)?,
-            false => received.start,
-        };
-        let array = |start, len| {
-            // SAFETY: each is a stage of this length, or a whole side in this memory.
-            unsafe { RawArray::new(start, len, element, gpu) }.map_err(Failure::Unprepared)
-        };
-        let (input, target) = (array(input, lens[0])?, array(output, output_len)?);
-        let target = if call.operation == Bcast && call.send.is_some() { input } else { target };
+            unsafe { staging::copy(Direction::Pack, (side, sent), input, comm) }?;
+        }
+        if stages_output {
+            output = member.stages[1].room(self.room(), gpu)?;
+        }
 
-        let mut description = Description { form: self.form, input, output: target };
-        let outcome = match call.op.map(|op| (op, op.builtin(datatype))) {
+        let merge = |total: &mut [u8], next: &[u8]| {
             // SAFETY: the caller vouches for the operation, and `is_possible` for the type.
-            Some((op, None)) => run_custom(group, description, &|total, next| unsafe {
-                op.merge(datatype, total, next)
-            }),
-            builtin => {
-                let reduction = AnyReduction::Builtin(builtin.and_then(|op| op.1).unwrap_or(Sum));
-                group.run(description.collective(reduction, &counts[0], &counts[1]), Stream::NONE)
-            }
+            call.op.is_some_and(|op| unsafe { op.merge(datatype, total, next) })
         };
-        let mut finished = outcome.map_err(|_| Failure::Refused);
-        if let Some(side) = call.receive.filter(|_| stages_output && !keeps_own && finished.is_ok())
-        {
-            let skipped = call
-                .send
-                .filter(|_| call.is_uneven_reduction())
-                .map_or(0, |all| all.elements_before(call.rank));
-            let packed = output.wrapping_add(skipped * datatype.size);
+        let (custom, builtin) = (Custom::new(&merge), call.op.and_then(|op| op.builtin(datatype)));
+        let reduction = builtin.map_or(AnyReduction::Custom(&custom), AnyReduction::Builtin);
+        // SAFETY: each is a stage with room for its side, or a whole side in this memory.
+        unsafe { self.run_on(member, [input, output], reduction)? };
+
+        if let Some(side) = call.receive.filter(|_| stages_output && !keeps_own) {
+            let all = call.send.filter(|_| call.is_uneven_reduction());
+            let own = output
+                .wrapping_add(all.map_or(0, |all| all.elements_before(call.rank)) * datatype.size);
             // SAFETY: as for the input. The stage holds the side from there on.
-            finished =
-                unsafe { staging::copy(Direction::Unpack, (side, received), packed, self.comm) }
-                    .map_err(Failure::Unfinished);
+            unsafe { staging::copy(Direction::Unpack, (side, received), own, comm) }
+                .map_err(|error| Failure::Unfinished(error.into()))?;
         }
-        if stages_output || is_staged(sent) {
-            [outgoing, incoming].into_iter().for_each(Stage::trim);
-        }
-        finished
+        member.stages.iter_mut().for_each(Stage::trim);
+        Ok(())
     }
-}
 
-/// # Safety
-/// As for `staging::copy`.
-unsafe fn pack(
-    stage: &mut Stage,
-    side: (Side, Footprint),
-    gpu: Option<Gpu>,
-    comm: Handle,
-) -> Result<*mut u8> {
-    let packed = stage.room(side.1.bytes, gpu)?;
-    // SAFETY: the stage has room, and the caller vouches for the rest.
-    unsafe { staging::copy(Direction::Pack, side, packed, comm) }.map(|()| packed)
-}
+    /// A side's length in rankwire's elements. If it has a list of `counts`, this converts those too.
+    #[inline(always)]
+    fn measure(
+        &self,
+        side: Option<Side<'a>>,
+        footprint: Footprint,
+        counts: &mut [usize],
+    ) -> usize {
+        let Some(side) = side else { return 0 };
+        let units = self.element(side.datatype).1;
+        if let Blocks::Listed(_, Some(_)) = side.blocks {
+            for (rank, count) in counts.iter_mut().enumerate() {
+                *count = side.count(rank) * units;
+            }
+        }
+        footprint.count * units
+    }
 
-#[inline(never)]
-fn run_custom(
-    group: &mut rankwire::Group,
-    mut description: Description,
-    merge: &dyn Fn(&mut [u8], &[u8]) -> bool,
-) -> Result<()> {
-    group.run(
-        description.collective(AnyReduction::Custom(&Custom::new(merge)), &[], &[]),
-        Stream::NONE,
-    )
+    /// # Safety
+    /// The input and the output must be arrays in this memory, long enough for their sides.
+    #[inline(always)]
+    unsafe fn run_on(
+        &self,
+        member: &mut Member,
+        [input, output]: [*mut u8; 2],
+        reduction: AnyReduction<'a>,
+    ) -> Result<(), Failure> {
+        let (call, [sends, receives]) = (self.call, &mut member.counts);
+        let input = (input, self.measure(call.send, self.sent, sends));
+        let output = (output, self.measure(call.receive, self.received, receives));
+        let (operation, output) = match call.operation {
+            Bcast if call.send.is_some() => (Bcast, input),
+            _ if call.is_uneven_reduction() => (Allreduce, (output.0, input.1)),
+            operation => (operation, output),
+        };
+        let (element, root) = (self.element(self.datatype()).0, call.root.unwrap_or(0));
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            Arrays { input, output, element, gpu: self.gpu, reduction, root }.run(operation, member)
+        }
+    }
 }
