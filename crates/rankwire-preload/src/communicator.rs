@@ -3,6 +3,7 @@
 //! Making a group takes far longer than duplicating a communicator. So the group of one that is freed
 //! waits, *idle*, for the next communicator of the same ranks.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -36,6 +37,7 @@ pub struct Member {
 /// None for a communicator that is left to MPI.
 static MEMBERS: Registry<Option<Member>> = Registry::new();
 thread_local!(static RECENT: Recent<Option<Member>> = const { Recent::new() });
+thread_local!(static FREEING: Cell<Handle> = const { Cell::new(0) });
 /// The oldest comes first.
 static IDLE: Mutex<Vec<Member>> = Mutex::new(Vec::new());
 /// Every member has a clone.
@@ -73,6 +75,15 @@ extern "C" fn release(comm: Handle, _: c_int, _: usize, _: usize) -> c_int {
     mpi::SUCCESS
 }
 
+/// Has MPI `free` the communicator. Collectives that the program's attribute callbacks make on it
+/// meanwhile are left to MPI, as an entry that was made then would outlast the handle.
+pub fn while_freeing(comm: Handle, free: impl FnOnce() -> c_int) -> c_int {
+    release(comm, 0, 0, 0);
+    let (outer, status) = (FREEING.replace(comm), free());
+    FREEING.set(outer);
+    status
+}
+
 /// Leaves all groups, so that a rank which still waits in one gets an error.
 ///
 /// # Safety
@@ -98,7 +109,7 @@ unsafe fn watch(comm: Handle) -> Option<Option<Member>> {
     session::with_world(|world| {
         // SAFETY: MPI runs while there is a world, and the caller vouches for the handle.
         unsafe {
-            let is_live = ![0, *mpi::COMM_NULL].contains(&comm)
+            let is_live = ![0, *mpi::COMM_NULL, FREEING.get()].contains(&comm)
                 && mpi::Comm_set_attr(comm, *KEY, 0) == mpi::SUCCESS;
             is_live.then(|| found(world, comm, world_ranks(comm)?))
         }
@@ -149,9 +160,7 @@ unsafe fn found(world: &Group, comm: Handle, world_ranks: Vec<usize>) -> Option<
     if is_full != 0 {
         return None;
     }
-    let mut group =
-        rankwire::while_waiting(session::progress, || world.part(&world_ranks, identity as u32))
-            .ok()?;
+    let mut group = session::with_progress(|| world.part(&world_ranks, identity as u32)).ok()?;
     group.survive_mismatches().ok()?;
     Some(Member {
         group,

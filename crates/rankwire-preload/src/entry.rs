@@ -5,6 +5,7 @@
 use std::ffi::c_int;
 
 use crate::call::{Argument, Call, Operation, each, listed, one};
+use crate::communicator::while_freeing;
 use crate::mpi::{Handle, real};
 use crate::{route, session};
 
@@ -37,6 +38,10 @@ export!(Finalize "" (), true, real => {
     session::end();
     real()
 });
+export!(Comm_free "" (comm: *mut Handle), true,
+    real => while_freeing(comm.as_ref().map_or(0, |&comm| comm), || real(comm)));
+export!(Comm_disconnect "" (comm: *mut Handle), true,
+    real => while_freeing(comm.as_ref().map_or(0, |&comm| comm), || real(comm)));
 
 /// `$describe` completes the `$call`. The communicator is the last argument.
 macro_rules! collectives {

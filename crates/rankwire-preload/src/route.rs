@@ -41,8 +41,7 @@ pub unsafe fn dispatch<'a>(
             let blank = Call::new(operation, member.group.rank(), member.group.size());
             // SAFETY: as above.
             unsafe {
-                match rankwire::while_waiting(
-                    session::progress,
+                match session::with_progress(
                     #[inline(always)]
                     || try_plain(describe(blank)?, comm, member),
                 ) {
@@ -79,7 +78,7 @@ unsafe fn try_plain(call: Call, comm: Handle, member: &mut Member) -> Option<boo
 unsafe fn finish(call: Call, comm: Handle, member: &mut Member, was_tried: bool) -> Option<c_int> {
     // SAFETY: the caller's promise is the same.
     let settle = || unsafe { settle(call, comm, member, was_tried) };
-    let problem = match rankwire::while_waiting(session::progress, settle) {
+    let problem = match session::with_progress(settle) {
         Ok(Route::Handled) => return Some(mpi::SUCCESS),
         Ok(Route::PassedOn) => return None,
         Ok(Route::Mismatched(problem)) => problem,

@@ -89,7 +89,7 @@ pub unsafe fn end() {
     let Some(mut session) = SESSION.write().unwrap().take() else { return };
     // SAFETY: the program's other MPI calls are over.
     unsafe { communicator::leave_all() };
-    if let Err(error) = rankwire::while_waiting(progress, || stats::report(&mut session.world)) {
+    if let Err(error) = with_progress(|| stats::report(&mut session.world)) {
         mpi::tell(format_args!("the calls could not be counted: {error}"));
     }
     drop(session);
@@ -102,13 +102,20 @@ pub fn with_world<R>(body: impl FnOnce(&Group) -> R) -> Option<R> {
     SESSION.read().unwrap().as_ref().map(|session| body(&session.world))
 }
 
-/// Keeps the program's pending messages moving while a collective waits.
-pub fn progress() {
-    let mut status = [0u64; 8];
-    // SAFETY: this runs within the program's own call of MPI. No MPI's status is longer.
-    SILENT
-        .get()
-        .map(|&silent| unsafe { mpi::Iprobe(0, 0, silent, &mut 0, status.as_mut_ptr().cast()) });
+/// Runs `body`, and keeps the program's pending messages moving whenever that waits.
+#[inline(always)]
+pub fn with_progress<R>(body: impl FnOnce() -> R) -> R {
+    // A probe can enter the kernel, or give the core away, and most waits are over sooner.
+    const LOOKS_PER_PROBE: u32 = 16;
+    let mut looks = 0;
+    let look = move || {
+        looks = (looks + 1) % LOOKS_PER_PROBE;
+        if let Some(&silent) = SILENT.get().filter(|_| looks == 0) {
+            // SAFETY: this runs within the program's own call of MPI. No MPI's status is longer.
+            unsafe { mpi::Iprobe(0, 0, silent, &mut 0, [0u64; 8].as_mut_ptr().cast()) };
+        }
+    };
+    rankwire::while_waiting(look, body)
 }
 
 /// The bitwise or of all ranks' values, through the real MPI.

@@ -190,12 +190,7 @@ impl<'a> Transfer<'a> {
 
     /// A side's length in rankwire's elements. If it has a list of `counts`, this converts those too.
     #[inline(always)]
-    fn measure(
-        &self,
-        side: Option<Side<'a>>,
-        footprint: Footprint,
-        counts: &mut [usize],
-    ) -> usize {
+    fn measure(&self, side: Option<Side<'a>>, footprint: Footprint, counts: &mut [usize]) -> usize {
         let Some(side) = side else { return 0 };
         let units = self.element(side.datatype).1;
         if let Blocks::Listed(_, Some(_)) = side.blocks {

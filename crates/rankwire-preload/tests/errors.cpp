@@ -4,11 +4,18 @@
 
 MPI_Comm comm;
 bool differs;
-int reports, data[64], result[64];
+int data[64], result[64];
+// The classes that the handler has been given.
+std::vector<int> reports;
 
-void note(MPI_Comm* on, int*, ...) {
+int class_of(int code) {
+    MPI_Error_class(code, &code);
+    return code;
+}
+
+void note(MPI_Comm* on, int* code, ...) {
     CHECK(*on == comm);
-    reports++;
+    reports.push_back(class_of(*code));
 }
 
 void set_handler() {
@@ -18,17 +25,12 @@ void set_handler() {
     MPI_Comm_set_errhandler(comm, handler);
 }
 
-void expect_class(int code, int expected) {
-    int found;
-    MPI_Error_class(code, &found);
-    CHECK(found == expected && std::exchange(reports, 0) == (expected != MPI_SUCCESS));
-}
-
 // Nothing has been written, and the communicator goes on working.
 void expect_mismatch(int code, std::vector<std::string> words) {
     char text[MPI_MAX_ERROR_STRING];
     int length;
-    handled++, expect_class(code, MPI_ERR_OTHER);
+    handled++;
+    CHECK(class_of(code) == MPI_ERR_OTHER && std::exchange(reports, {}) == std::vector{MPI_ERR_OTHER});
     MPI_Error_string(code, text, &length);
     context = text;
     words.insert(words.end(), {"rank 0", "rank " + std::to_string(ranks - 1)});
@@ -63,12 +65,13 @@ void mismatches() {
 }
 
 // The real MPI reports these, so they must end just as they do there.
-#define AS_IN_MPI(name, ...)                                         \
-    do {                                                             \
-        int expected;                                                \
-        MPI_Error_class(PMPI_##name(__VA_ARGS__, comm), &expected);  \
-        context = #name "(" #__VA_ARGS__ ")", reports = 0, passed++; \
-        expect_class(MPI_##name(__VA_ARGS__, comm), expected);       \
+#define AS_IN_MPI(name, ...)                                        \
+    do {                                                            \
+        int expected = class_of(PMPI_##name(__VA_ARGS__, comm));    \
+        context = #name "(" #__VA_ARGS__ ")", passed++;             \
+        CHECK(class_of(MPI_##name(__VA_ARGS__, comm)) == expected); \
+        CHECK(reports.size() == 2 && reports[0] == reports[1]);     \
+        reports.clear();                                            \
     } while (0)
 
 void bad_arguments() {

@@ -242,12 +242,18 @@ void large_counts() {
 #endif
 }
 
-// Libraries clean up in callbacks of MPI_Finalize.
+// Libraries clean up in the callbacks of MPI_Comm_free and MPI_Finalize.
 void late_collectives() {
     int key;
-    auto callback = [](MPI_Comm, int, void*, void*) { return check_members(WORLD), MPI_SUCCESS; };
+    auto callback = [](MPI_Comm comm, int, void*, void*) { return check_members(comm == MPI_COMM_SELF ? WORLD : comm), MPI_SUCCESS; };
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, callback, &key, nullptr);
     MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+    for (int round = 0; round < 6; round++) {
+        MPI_Comm comm = split(0, round % 2 ? me : -me);
+        MPI_Comm_set_attr(comm, key, nullptr);
+        handled++, check_members(comm);
+        passed++, MPI_Comm_free(&comm);
+    }
 }
 
 // It needs a GPU.
