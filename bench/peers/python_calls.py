@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -91,8 +92,12 @@ class Mpi(Library):
             "send-receive": partial(world.Sendrecv, source, after, 0, target, before),
         }
         call = calls.get(operation)
-        # MPI knows nothing of streams.
-        return (lambda: (self.synchronize(), call())) if call and MEMORY == "gpu" else call
+        return partial(self.when_ready, call) if call and MEMORY == "gpu" else call
+
+    def when_ready(self, call: Call) -> None:
+        """MPI knows nothing of streams."""
+        self.synchronize()
+        call()
 
     def maximum(self, value: float) -> float:
         return float(max(self.world.allgather(value)))
@@ -152,9 +157,13 @@ def time_cell(library: Library, operation: str, size: int, mode: str, batches: i
     ]
     if not calls:
         return
+    value: Any
     fill, value = getattr(written, "fill_", None) or written.fill, rank + 1.0
-    # Reducing a few numbers would take several times as long as the call.
-    read = result.tobytes if MEMORY == "host" and size <= 1024 else result.max
+    read = result.max
+    if MEMORY == "host" and size <= 1024:
+        # NumPy takes longer to fill or reduce a few numbers than the call does.
+        fill = partial(Struct(f"{written.nbytes}s").pack_into, memoryview(written), 0)
+        value, read = np.full_like(written, value).tobytes(), result.tobytes
 
     def run(turns: int) -> float:
         steps = calls * turns
