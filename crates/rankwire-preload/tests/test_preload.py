@@ -24,8 +24,20 @@ SETTINGS = {
     "OMPI_MCA_coll": "^tuned,han",
     "OMP_NUM_THREADS": "1",
 }
-CORNERS = """reductions pairs user_operations signatures bottom read_only_input progress
-reused_handles other_communicators children large_counts late_collectives""".split()
+CORNERS = [
+    "reductions",
+    "pairs",
+    "user_operations",
+    "signatures",
+    "bottom",
+    "read_only_input",
+    "progress",
+    "reused_handles",
+    "other_communicators",
+    "children",
+    "large_counts",
+    "late_collectives",
+]
 
 
 @dataclass(frozen=True)
@@ -92,9 +104,9 @@ def program(mpi: Mpi, source: str) -> Path:
 def assert_passes(done: subprocess.CompletedProcess[str]) -> None:
     """The program's own checks held, and each call took the route that it expected."""
     assert done.returncode == 0
-    expected = re.findall(r"^expected: (handled [1-9].*)", done.stdout, re.M)
+    expected = re.findall(r"^expected: (handled [1-9].*)", done.stdout, re.MULTILINE)
     assert len(expected) == 1
-    assert re.findall(r"^rankwire: (handled .*)", done.stderr, re.M) == expected
+    assert re.findall(r"^rankwire: (handled .*)", done.stderr, re.MULTILINE) == expected
 
 
 def assert_fails(done: subprocess.CompletedProcess[str], message: str) -> None:
@@ -122,7 +134,9 @@ def test_programs(mpi: Mpi, hosts: str, case: str) -> None:
 @pytest.mark.parametrize("hosts", ["0", "0,1,2,2,3"])
 def test_five_ranks(hosts: str) -> None:
     for name, scenario in (("matrix.cpp", "host"), ("errors.cpp", "mismatches")):
-        assert_passes(OPEN_MPI.run(program(OPEN_MPI, name), scenario, ranks=5, RANKWIRE_HOSTS=hosts))
+        assert_passes(
+            OPEN_MPI.run(program(OPEN_MPI, name), scenario, ranks=5, RANKWIRE_HOSTS=hosts)
+        )
 
 
 @each_mpi
@@ -177,7 +191,9 @@ def test_the_stats_are_off_unless_asked_for() -> None:
     done = OPEN_MPI.run(*command, RANKWIRE_STATS="")
     assert done.returncode == 0 and "rankwire" not in done.stderr
     assert_passes(OPEN_MPI.run(*command, RANKWIRE_STATS=" Yes"))
-    assert_fails(OPEN_MPI.run(*command, RANKWIRE_STATS="lots"), 'RANKWIRE_STATS="lots" is not valid')
+    assert_fails(
+        OPEN_MPI.run(*command, RANKWIRE_STATS="lots"), 'RANKWIRE_STATS="lots" is not valid'
+    )
 
 
 def test_the_wrong_mpi_is_named() -> None:
