@@ -85,7 +85,7 @@ void check(const Case& c, Memory& input, Memory& output, bool is_handled) {
     bool varies = (op >= GATHERV && op <= ALLTOALLV) || op == REDUCE_SCATTER, leads = rank == root || !(gathers || scatters || op == REDUCE);
     // Some blocks are empty.
     std::vector<int> all;
-    for (int peer = 0; peer < size; peer++) all.push_back(c.records * (varies ? (peer + swaps * rank + 2) % 3 : 1));
+    for (int peer = 0; peer < size; peer++) all.push_back(c.records * (varies ? (peer + swaps * rank + serial) % 3 : 1));
     std::vector<int> own = {all[rank]};
     bool in_place = c.in_place && leads;
     Side s, r;
