@@ -7,6 +7,7 @@
 mod array;
 mod description;
 mod reduction;
+mod staging;
 
 use std::cell::RefCell;
 use std::panic::Location;
@@ -16,6 +17,7 @@ use std::time::Duration;
 pub use array::{HostArray, RawArray};
 pub use description::{Description, Form};
 pub use reduction::{AnyReduction, Custom};
+pub use staging::{GpuScratch, copy_on};
 
 use crate::call::{Call, Operation};
 use crate::data::Sealed;
@@ -24,7 +26,7 @@ pub use crate::membership::set_interrupt;
 use crate::membership::{Job, Process};
 use crate::settings::Settings;
 use crate::world::{check_rank_count, greet, seats_of};
-use crate::{Buffer, Data, Error, Group, Memory, Result, Stream};
+use crate::{Buffer, Data, Error, Gpu, Group, Memory, Result, Stream};
 
 impl Group {
     /// As [`alloc`](Self::alloc), or as [`alloc_equal`](Self::alloc_equal) if `len` is `equal` on all.
@@ -79,6 +81,13 @@ impl Group {
         self.counted(|group| group.refuse_as(Operation::UnknownAllocation, error))
     }
 
+    /// From now on, collectives that differ between ranks fail on all with [`Error::Refused`], before
+    /// any output is written, and the group stays usable. A front end can then try a call, and settle
+    /// a difference that its own rules allow. All ranks must ask for this. It does not cover allocation.
+    pub fn survive_mismatches(&mut self) -> Result<()> {
+        self.inside().map(|mut member| member.seat.survives_mismatches = true)
+    }
+
     /// As [`refuse`](Self::refuse), in the place of a halo's exchange. Between hosts this stops the
     /// group, as other hosts hear only from their neighbours.
     #[cold]
@@ -115,6 +124,18 @@ impl Buffer<Erased> {
 /// The same in processes that are on one host. `process` is this one's number in its job.
 pub fn host_identity(process: usize) -> Result<[u64; 4]> {
     crate::cluster::identify_host(&Settings::from_environment()?, process)
+}
+
+/// The GPU whose own memory holds `address`, if any. This does not start CUDA.
+#[inline(always)]
+pub fn gpu_holding(address: *const u8) -> Option<Gpu> {
+    Gpu::holding(address as u64).ok()?
+}
+
+/// Whether a front end's own on-or-off setting is on. It is read as the library's are.
+pub fn is_switched_on(name: &'static str) -> Result<bool> {
+    use crate::settings::{environment, read, switch};
+    Ok(read(&environment, name, switch)? == Some(true))
 }
 
 /// As [`join`](crate::join), for `processes` of one host that know their numbers and share a `key`
