@@ -33,7 +33,7 @@ def prepared(op: Any, tensors: Tensors, in_place: bool) -> tuple[Any, Tensors]:
 
 
 def apart(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """A copy of `tensor` if it may be a view of the `other`, as in FSDP's calls in place."""
+    """A copy of `tensor` if it may be a view of the `other`."""
     is_view = tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
     return tensor.detach().clone() if is_view else tensor
 
@@ -105,10 +105,6 @@ def reduce_scatter(group: Group, output: torch.Tensor, inputs: Tensors, op: Any)
     check_list(group, inputs)
     for root, part in enumerate(inputs):
         group.reduce_into(apart(part, output), output if root == group.rank else None, root, name)
-
-
-def all_gather_single(group: Group, output: torch.Tensor, part: torch.Tensor) -> None:
-    group.all_gather(apart(part, output), output)
 
 
 def all_gather(group: Group, outputs: Tensors, part: torch.Tensor) -> None:

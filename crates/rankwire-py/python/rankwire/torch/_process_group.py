@@ -84,12 +84,14 @@ class ProcessGroup(Base):  # type: ignore[misc]
         return self.allgather([list(parts) for parts in zip(*outputs, strict=True)], inputs, opts)
 
     def all_gather_single(self, output: torch.Tensor, part: torch.Tensor, opts: Any = None) -> Done:
-        return self._run(opts, [output], [part], calls.all_gather_single, output, part)
+        return self._run(opts, [output], [part], Group.all_gather, part, output)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Done:
-        return self._run_each(opts, outputs, inputs, calls.all_gather_single)
+        return self._run_each(
+            opts, outputs, inputs, lambda group, output, part: group.all_gather(part, output)
+        )
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Done:
         return self._run_each(opts, outputs, inputs, calls.reduce_scatter, op_of(opts))
