@@ -1,17 +1,18 @@
 //! Capturing a stream's work, and launching it again.
 
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::{Gpu, Queue, driver};
+use super::{Queue, driver};
 use crate::Result;
 
 /// A stream that is being captured. Dropping this abandons the capture.
-pub(crate) struct Capture<'a>(&'a Queue);
+pub(crate) struct Capture<'a>(&'a Arc<Queue>);
 
 impl<'a> Capture<'a> {
-    pub fn begin(queue: &'a Queue) -> Result<Self> {
+    pub fn begin(queue: &'a Arc<Queue>) -> Result<Self> {
         let _entered = queue.gpu.enter()?;
         // In the other modes, calls that are captured could not set up what they need.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -28,7 +29,7 @@ impl<'a> Capture<'a> {
             driver!(cuStreamEndCapture(queue.raw, &mut graph))?;
             let made = driver!(cuGraphInstantiateWithFlags(&mut raw, graph, 0));
             driver!(cuGraphDestroy(graph)).and(made)?;
-            let executable = Executable { gpu: queue.gpu, raw };
+            let executable = Executable { home: Arc::clone(queue), raw };
             // Or the first launch would allocate, while other ranks' kernels wait for it.
             driver!(cuGraphUpload(raw, queue.raw))?;
             Ok(executable)
@@ -43,7 +44,8 @@ impl Drop for Capture<'_> {
 }
 
 pub(crate) struct Executable {
-    gpu: Gpu,
+    /// The stream that it was captured and uploaded on.
+    pub home: Arc<Queue>,
     raw: sys::CUgraphExec,
 }
 
@@ -62,7 +64,10 @@ impl Executable {
 impl Drop for Executable {
     fn drop(&mut self) {
         // SAFETY: this is its last use. The driver lets launches finish.
-        let _ =
-            self.gpu.enter().and_then(|_entered| unsafe { driver!(cuGraphExecDestroy(self.raw)) });
+        let _ = self
+            .home
+            .gpu
+            .enter()
+            .and_then(|_entered| unsafe { driver!(cuGraphExecDestroy(self.raw)) });
     }
 }

@@ -106,6 +106,11 @@ impl Engine {
         })
     }
 
+    /// Whether another thread of this process uses its GPU.
+    pub fn shares_gpu(&self) -> bool {
+        self.party.is_some()
+    }
+
     /// Meets the other ranks in a call, and then has `queue_it` get to [`lead`](Self::lead).
     ///
     /// The `regions` are read and written in turn, and errors give them these `names`.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use crate::call::{Call, Operation, Subject};
 use crate::cuda::{Capture, Executable, Queue};
+use crate::gpu::Engine;
 use crate::member::Member;
 use crate::memory::{Held, Recording, Tracker};
 use crate::net::Crossing;
@@ -143,7 +144,7 @@ fn without_repeats(mut used: Vec<(Arc<Tracker>, bool)>) -> Vec<(Arc<Tracker>, bo
 
 impl Graph {
     /// Queues a replay on `stream`. Collective, on the group that captured it. Threads that share a
-    /// GPU need a stream each.
+    /// GPU need a stream each, and in a group that spans hosts that of the capture.
     pub fn launch(&mut self, group: &mut Group, stream: &Stream) -> Result<()> {
         let own = group.token == self.group;
         let Some(member) = &mut group.member()? else { return Err(foreign()) };
@@ -159,6 +160,13 @@ impl Graph {
         let crossing = member.far.as_ref().map(|far| Crossing::new(&far.line));
         let spans_hosts = crossing.is_some();
         if spans_hosts {
+            // On other streams the driver does not always run these at once, and they deadlock.
+            let is_home =
+                stream.0.as_ref().is_some_and(|queue| queue.is_same_stream(&self.executable.home));
+            if !is_home && member.engines[0].as_ref().is_some_and(Engine::shares_gpu) {
+                let problem = "must be that of the capture, as the graph crosses hosts and threads share its GPU";
+                return Err(member.refuse(Error::invalid("stream", problem)));
+            }
             member.meet()?;
         }
         let launched = member.on_gpu(stream, |engine, seat, queue| {

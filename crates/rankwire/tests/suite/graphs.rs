@@ -114,7 +114,13 @@ fn a_graph_keeps_its_plan_and_its_memory(rank: &mut Rank) -> Result<()> {
     halo.exchange(group, &mut field, stream)?;
     assert_eq!(field.read(stream)?, [*me as u64, previous as u64]);
     drop((halo, input));
-    graph.launch(group, &group.stream(*memory)?)?;
+    let launched = graph.launch(group, &group.stream(*memory)?);
+    if crate::order::spans_hosts() && *size > rankwire::processes()? {
+        assert_fails(launched, &["`stream` must be that of the capture"]);
+        graph.launch(group, stream)?;
+    } else {
+        launched?;
+    }
     assert_eq!(
         (field.read(stream)?, output.read(stream)?),
         (vec![2 * *me as u64, next as u64], vec![*size as u64; 2])
@@ -150,7 +156,6 @@ fn mistakes_are_errors(rank: &mut Rank) -> Result<()> {
     let mut graphs = [(); 2]
         .map(|()| group.capture(stream, |group| group.all_reduce(&mut data, Sum, stream)).unwrap());
     assert_fails(graphs[0].launch(&mut part.group, stream), &["not the one that captured"]);
-    // Across hosts, this one stops the group.
     if *size > rankwire::processes()? && !crate::order::spans_hosts() {
         assert_fails(graphs[1].launch(group, Stream::NONE), &["shared by threads"]);
     }
