@@ -133,6 +133,11 @@ unsafe impl Network for Foreign {
         false
     }
 
+    /// The carrier needs the GIL, which a framework may hold while it waits for a stream.
+    fn streams_may_wait(&self) -> bool {
+        false
+    }
+
     fn eager_bytes(&self) -> Option<usize> {
         None
     }

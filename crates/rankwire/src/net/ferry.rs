@@ -5,8 +5,9 @@
 //! Errands run in the order of their calls, and each waits only for earlier calls. Whoever waits for a
 //! flag clears it, so a berth can be used again in stream order, and a graph can be replayed.
 //!
-//! If the network allows no thread, or is given GPU memory, the caller waits for its stream and runs
-//! the errand itself: such a network calls CUDA, which another thread's `cudaFree` could hold up.
+//! If the network allows no thread or no waiting stream, the caller waits for its stream and runs the
+//! errand itself. So it does if the network is given GPU memory: that calls CUDA, which another
+//! thread's `cudaFree` could hold up.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -93,7 +94,10 @@ impl Ferry {
             let thread = std::thread::Builder::new().name("rankwire-ferry".into()).spawn(work);
             thread.map(|_| jobs).map_err(Error::os("start the thread for GPU transfers"))
         };
-        let jobs = (!direct && !line.abroad().wire.is_undriven).then(start_thread).transpose()?;
+        let wire = &line.abroad().wire;
+        let jobs = (!direct && !wire.is_undriven && wire.streams_may_wait)
+            .then(start_thread)
+            .transpose()?;
         let writer = Mutex::new(Writer::alone(gpu)?);
         Ok(Arc::new(Self { line: Arc::clone(line), direct, jobs, docks: Mutex::default(), writer }))
     }

@@ -46,6 +46,12 @@ pub unsafe trait Network: Send {
     /// Whether transfers can be given GPU memory.
     fn takes_gpu_memory(&self) -> bool;
 
+    /// False if its transfers can be held up by a thread that waits for a GPU. Then no stream is made
+    /// to wait for one, and GPU calls wait on the host.
+    fn streams_may_wait(&self) -> bool {
+        true
+    }
+
     /// A length past which a message first asks its receiver, if two short ones are faster than that.
     /// All processes must give the same.
     fn eager_bytes(&self) -> Option<usize>;

@@ -196,6 +196,8 @@ pub(crate) struct Wire {
     pub processes: usize,
     /// Only the application's threads may call the network, so all its waits must.
     pub is_undriven: bool,
+    /// See [`Network::streams_may_wait`].
+    pub streams_may_wait: bool,
     /// A rank has looked since the driving thread did.
     looked: AtomicBool,
     driver: Mutex<Option<(Arc<AtomicBool>, JoinHandle<()>)>>,
@@ -205,11 +207,12 @@ impl Wire {
     pub fn new(network: Box<dyn Network>) -> Self {
         let (process, processes) = (network.process(), network.processes());
         let is_undriven = network.threading() != Threading::Multiple;
+        let streams_may_wait = network.streams_may_wait();
         let desks = FxHashMap::from_iter([(Self::address_of(process), Desk::default())]);
         let (transport, epitaphs) = (Transport::new(network), FxHashMap::default());
         let state = Mutex::new(State { transport, desks, epitaphs, bereaved: false });
         let (looked, driver) = Default::default();
-        Self { state, process, processes, is_undriven, looked, driver }
+        Self { state, process, processes, is_undriven, streams_may_wait, looked, driver }
     }
 
     pub(super) fn address_of(process: usize) -> Address {
