@@ -32,6 +32,10 @@ class Library:
     def maximum(self, value: float) -> float:
         raise NotImplementedError
 
+    def neighbours(self) -> tuple[int, int]:
+        """The ranks after and before this one, in a ring."""
+        return (self.rank + 1) % self.ranks, (self.rank - 1) % self.ranks
+
     def array(self, count: int) -> tuple[Any, Any]:
         """What the library is given, and the application's view of it."""
         array = self.xp.zeros(count, np.float32)
@@ -48,11 +52,8 @@ class Rankwire(Library):
         self.rank, self.ranks = self.world.rank, self.world.size
 
     def call(self, operation: str, source: Any, target: Any, root: int) -> Call | None:
-        world, after, before = (
-            self.world,
-            (self.rank + 1) % self.ranks,
-            (self.rank - 1) % self.ranks,
-        )
+        world = self.world
+        after, before = self.neighbours()
         calls: dict[str, Call] = {
             "barrier": world.barrier,
             "broadcast": partial(world.broadcast, target, root),
@@ -76,11 +77,8 @@ class Mpi(Library):
         self.rank, self.ranks = self.world.rank, self.world.size
 
     def call(self, operation: str, source: Any, target: Any, root: int) -> Call | None:
-        world, after, before = (
-            self.world,
-            (self.rank + 1) % self.ranks,
-            (self.rank - 1) % self.ranks,
-        )
+        world = self.world
+        after, before = self.neighbours()
         calls: dict[str, Call] = {
             "barrier": world.Barrier,
             "broadcast": partial(world.Bcast, target, root),
