@@ -13,7 +13,7 @@ pub(super) fn will_read(_address: usize) {
 
 /// Takes the lines back from the cores that have read them.
 #[inline(always)]
-pub(super) fn will_write(address: usize, bytes: usize) {
+pub(crate) fn will_write(address: usize, bytes: usize) {
     for _line in (address..address + bytes).step_by(LINE_BYTES) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: as above. The intrinsic would need a target feature to give this instruction.

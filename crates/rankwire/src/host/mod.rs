@@ -6,7 +6,7 @@
 
 mod combine;
 mod exchange;
-mod hint;
+pub(crate) mod hint;
 pub(crate) mod layout;
 
 pub(crate) use combine::Lanes;

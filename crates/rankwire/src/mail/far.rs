@@ -107,13 +107,6 @@ impl Tally {
     }
 }
 
-impl Parcel<'_> {
-    /// As `transfer`, for a block that holds only the `elements`.
-    fn chunk_transfer(&self, block: usize, elements: &Range<usize>, packs: bool) -> Transfer<'_> {
-        self.transfer(block.wrapping_sub(elements.start * self.element.size), packs)
-    }
-}
-
 impl Mail {
     pub(super) fn line(&self) -> &Arc<Line> {
         self.line.as_ref().expect("the group spans hosts")

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::envelope::{Envelope, Letter};
 use super::segments::{FreeBlocks, segment_of};
-use super::{Mail, Parcel, State};
+use super::{Locked, Mail, Parcel, State};
 use crate::cuda::{FlagOps, Gpu, Physical, Queue, Window};
 use crate::gpu::Writer;
 use crate::memory::{Keepers, admit, is_recording};
@@ -42,7 +42,7 @@ struct OwnSegment {
 /// The streams that have had work on messages since the last `synchronize`.
 #[derive(Default)]
 pub(super) struct Streams {
-    keepers: Keepers<Mutex<State>>,
+    keepers: Keepers<Locked>,
     /// Counts that work.
     queued: u64,
 }
@@ -344,7 +344,6 @@ impl Mail {
     pub(super) fn wait_for_queue(&self, queue: &Queue) -> Result<()> {
         let _entered = queue.gpu.enter()?;
         let idle = || queue.is_idle().map_err(|error: Error| self.fail(error));
-        self.wait(false, idle, || Wait::other("for its GPU, after a message"))
-            .and_then(|()| self.check())
+        self.wait(idle, || Wait::other("for its GPU, after a message")).and_then(|()| self.check())
     }
 }

@@ -22,6 +22,8 @@ use crate::net::{Awaited, Lane};
 pub(super) struct Inbox {
     next: Option<Letter>,
     serial: u64,
+    /// See `short`.
+    pub lingering: Option<Letter>,
     messages: VecDeque<(Tag, Message)>,
     tally: Tally,
     /// The receives that have been started and not finished, in order.
@@ -65,10 +67,29 @@ impl Claim {
 }
 
 impl Inbox {
+    /// The envelope after those that have been read, if no message or receive is ahead of `claim`.
+    #[inline(always)]
+    pub fn next_for(&self, claim: Claim) -> Option<Letter> {
+        self.next.filter(|_| self.messages.is_empty() && self.ahead_of(claim) == 0)
+    }
+
+    #[inline(always)]
+    pub fn step_to(&mut self, next: Letter) {
+        (self.next, self.serial) = (Some(next), self.serial + 1);
+    }
+
+    #[inline(always)]
+    fn ahead_of(&self, claim: Claim) -> usize {
+        if self.started.front().is_none_or(|first| first.1 >= claim.number) {
+            return 0;
+        }
+        let earlier = self.started.iter().take_while(|started| started.1 < claim.number);
+        earlier.filter(|started| started.0 == claim.tag).count()
+    }
+
     #[inline]
     fn find(&self, claim: Claim) -> Option<usize> {
-        let earlier = self.started.iter().take_while(|started| started.1 < claim.number);
-        let ahead = earlier.filter(|started| started.0 == claim.tag).count();
+        let ahead = self.ahead_of(claim);
         (0..self.messages.len()).filter(|&index| self.messages[index].0 == claim.tag).nth(ahead)
     }
 }
@@ -105,8 +126,7 @@ impl Mail {
             && let Some(letter) = inbox.next.filter(|letter| letter.is_posted())
         {
             let header = letter.header();
-            inbox.next = Some(segments.letter(header.next)?);
-            inbox.serial += 1;
+            inbox.step_to(segments.letter(header.next)?);
             let descriptor = matches!(header.kind, Kind::OnNewGpuSegment | Kind::Piece)
                 .then(|| self.process.take(self.label(from, self.rank, inbox.serial - 1)));
             let descriptor = descriptor.transpose().map_err(|error| self.fail(error))?.flatten();
@@ -129,6 +149,7 @@ impl Mail {
     }
 
     /// Takes a place in line, which must be given up by receiving or by [`withdraw`](Self::withdraw).
+    #[inline]
     pub fn claim(&self, from: usize, tag: Tag) -> Claim {
         let mut state = self.lock();
         let inbox = state.inboxes.entry(from).or_default();
@@ -144,15 +165,22 @@ impl Mail {
         }
     }
 
-    #[inline]
-    fn leave_line(&self, inbox: &mut Inbox, claim: Claim) {
-        if let Ok(index) = inbox.started.binary_search_by_key(&claim.number, |started| started.1) {
-            inbox.started.remove(index);
+    #[inline(always)]
+    pub(super) fn leave_line(&self, inbox: &mut Inbox, claim: Claim) {
+        let started = &mut inbox.started;
+        let left = match started.front() {
+            None => None,
+            Some(first) if first.1 == claim.number => started.pop_front(),
+            Some(_) => (started.binary_search_by_key(&claim.number, |started| started.1).ok())
+                .and_then(|index| started.remove(index)),
+        };
+        if left.is_some() {
             self.note_started(claim.from, inbox, false);
         }
     }
 
     /// A sender on another host may be `told` at once.
+    #[inline(always)]
     fn note_started(&self, from: usize, inbox: &Inbox, told: bool) {
         let expected = inbox.started.len() as u64;
         match self.far(from).zip(self.line.as_ref()) {
@@ -224,6 +252,15 @@ impl Mail {
         self.find(claim, needed, |inbox, index| inbox.messages[index].1.call())
     }
 
+    /// The envelope of the claim's message, if that has come from this host.
+    pub(super) fn letter_of(&self, claim: Claim) -> Option<Letter> {
+        let look = |inbox: &mut Inbox, index: usize| match inbox.messages[index].1 {
+            Message::Near(letter) => Some(letter),
+            Message::Far(_) => None,
+        };
+        self.find(claim, false, look).ok()??
+    }
+
     /// Whether `receive` would return without waiting for the sender.
     pub fn has_arrived(&self, claim: Claim, on_host: bool) -> Result<bool> {
         self.check()?;
@@ -281,6 +318,6 @@ impl Mail {
             }
             gone.filter(|_| each || all_gone).map_or(Ok(false), Err)
         };
-        self.wait(self.line.is_none(), ready, || self.awaited(claims.clone())).map(|()| found.get())
+        self.wait(ready, || self.awaited(claims.clone())).map(|()| found.get())
     }
 }

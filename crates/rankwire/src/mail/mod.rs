@@ -14,6 +14,7 @@
 //!
 //! Here a *peer* is a place at the board, or past those, a rank on another host: see `far`.
 
+mod chunks;
 mod envelope;
 mod far;
 mod gpu;
@@ -22,10 +23,11 @@ mod outbox;
 mod receive;
 mod segments;
 mod send;
+mod short;
 mod straight;
 
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use far::FarOutbox;
@@ -36,6 +38,8 @@ use outbox::Outbox;
 pub use outbox::{MAX_BACKLOG_BYTES, MAX_BACKLOG_MESSAGES};
 use rustc_hash::FxHashMap;
 use segments::HostSegments;
+use spin::Yield;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 pub(crate) use straight::{Aim, Target};
 
 use crate::call::{Call, Operation};
@@ -49,7 +53,7 @@ use crate::plan::layout::{Layout, Side};
 use crate::settings::Switches;
 use crate::sync::{Board, Seat, Wait, Waiter, Work};
 use crate::trace::{self, Span};
-use crate::{Error, Result};
+use crate::{Error, Result, Stream};
 
 /// Looks before the wait loop, which reads the clock, takes over.
 const QUICK_LOOKS: u32 = 100;
@@ -78,14 +82,17 @@ impl<'a> Parcel<'a> {
         Self { region, layout: Layout::DENSE, count: region.len, element }
     }
 
+    #[inline]
     fn bytes(&self) -> usize {
         self.count * self.element.size
     }
 
+    #[inline]
     fn side(&self) -> Side<'a> {
         Side { address: self.region.start as usize, layout: self.layout, list: 0 }
     }
 
+    #[inline]
     fn call(&self, operation: Operation, captured: bool) -> Call {
         Call::new(operation).of(self.element).count(self.count).captured(captured)
     }
@@ -107,14 +114,18 @@ pub(crate) struct Mail {
     has_been_backlogged: AtomicBool,
     pub process: Arc<Process>,
     /// Each stream that has work on messages holds on to it.
-    state: Arc<Mutex<State>>,
+    state: Arc<Locked>,
     streams: Mutex<Streams>,
 }
+
+/// Threads seldom meet here, and a lock that never sleeps is left with a plain store.
+type Locked = SpinMutex<State, Yield>;
 
 struct State {
     timeout: Option<Duration>,
     switches: Switches,
-    outboxes: FxHashMap<usize, Outbox>,
+    /// By place.
+    outboxes: Vec<Option<Box<Outbox>>>,
     /// By rank.
     far_outboxes: FxHashMap<usize, FarOutbox>,
     inboxes: FxHashMap<usize, Inbox>,
@@ -142,11 +153,11 @@ impl Mail {
     pub fn new(seat: &Seat, gpu: Arc<GpuChoice>) -> Self {
         let (board, rank, process) =
             (Arc::clone(seat.board()), seat.rank(), Arc::clone(seat.process()));
-        let (outboxes, far_outboxes, inboxes, channels) = Default::default();
+        let (far_outboxes, inboxes, channels) = Default::default();
         let state = State {
             timeout: seat.timeout,
             switches: seat.switches,
-            outboxes,
+            outboxes: (0..board.size()).map(|_| None).collect(),
             far_outboxes,
             inboxes,
             channels,
@@ -156,7 +167,7 @@ impl Mail {
             board: Arc::clone(&board),
             _process: Arc::clone(&process),
         };
-        let (state, streams) = (Arc::new(Mutex::new(state)), Mutex::default());
+        let (state, streams) = (Arc::new(Locked::new(state)), Mutex::default());
         let (roster, group_rank, line) =
             (Arc::clone(&seat.roster), seat.group_rank, seat.line.clone());
         line.iter().for_each(|line| line.follow(seat));
@@ -178,8 +189,8 @@ impl Mail {
     }
 
     #[inline]
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap()
+    fn lock(&self) -> SpinMutexGuard<'_, State, Yield> {
+        self.state.lock()
     }
 
     /// Takes over the seat's settings.
@@ -196,15 +207,34 @@ impl Mail {
     }
 
     /// Fails if the group cannot carry messages.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
-        if self.process.generation.is_inherited() {
+        if self.is_inherited()
+            || self.board.has_fault()
+            || self.board.departure(self.rank).is_some()
+        {
+            return self.why_unusable();
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn why_unusable(&self) -> Result<()> {
+        if self.is_inherited() {
             return Err(Error::Forked);
         }
-        if self.board.has_fault() {
-            return Err(self.blamed(self.board.fault().expect("it has one")));
-        }
-        self.check_present(self.rank)
+        self.board.fault().map_or(self.check_present(self.rank), |fault| Err(self.blamed(fault)))
+    }
+
+    /// Whether a call has no error so far, and nothing to do with GPUs, other hosts or a trace.
+    #[inline(always)]
+    fn is_plain(&self, peer: usize, parcel: &Parcel, stream: &Stream) -> bool {
+        stream.gpu().is_none()
+            && parcel.region.gpu().is_none()
+            && self.far(peer).is_none()
+            && !trace::is_on()
+            && parcel.region.check().is_ok()
+            && self.check().is_ok()
     }
 
     /// The peer that a rank of the group is.
@@ -257,12 +287,7 @@ impl Mail {
 
     /// See [`Waiter::until`]. The state must not be locked.
     #[inline]
-    pub fn wait(
-        &self,
-        announced: bool,
-        ready: impl Fn() -> Result<bool>,
-        waiting: impl Fn() -> Wait,
-    ) -> Result<()> {
+    pub fn wait(&self, ready: impl Fn() -> Result<bool>, waiting: impl Fn() -> Wait) -> Result<()> {
         for _ in 0..if self.crowded { 1 } else { QUICK_LOOKS } {
             match ready() {
                 Ok(true) => return Ok(()),
@@ -270,7 +295,7 @@ impl Mail {
                 Err(_) => break,
             }
         }
-        self.waiter().until(announced, ready, waiting).map_err(|error| self.blamed(error))
+        self.waiter().until(false, ready, waiting).map_err(|error| self.blamed(error))
     }
 
     fn waiter(&self) -> Waiter<'_> {
@@ -289,6 +314,7 @@ impl Mail {
         self.lock().channels.insert((peer, tag, sends), Some(carried));
     }
 
+    #[inline]
     pub fn is_inherited(&self) -> bool {
         self.process.generation.is_inherited()
     }

@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use bytemuck::Pod;
 
 use super::envelope::{EMPTY, Envelope, FULL, Header, INLINE_BYTES, Kind, Letter, MATCHED};
+use super::short::SHORT_BYTES;
 use super::straight::DECLINED;
-use super::{Mail, State, Tag};
+use super::{Mail, Parcel, State, Tag};
 use crate::Result;
 use crate::call::Call;
 use crate::sync::Wait;
@@ -69,12 +70,18 @@ impl Draft {
         self
     }
 
+    /// A long block's ring follows its offset, in a cache line that a short one leaves alone.
     #[inline]
+    pub fn with_block(self, offset: u64, parcel: &Parcel) -> Self {
+        if parcel.takes_the_ring() { self.with_note([offset, 0]) } else { self.with_note(offset) }
+    }
+
+    #[inline(always)]
     pub fn post(self, mail: &Mail, progress: u32) {
         // SAFETY: by rule 1 nobody reads it yet.
         unsafe { self.letter.header.get().write(self.header) };
         self.letter.mark.advance(progress);
-        mail.board.wake_sleepers();
+        mail.board.nudge_sleepers();
     }
 }
 
@@ -86,12 +93,14 @@ pub(super) struct Address {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     fn blank_letter(&mut self) -> Result<Letter> {
+        self.segments.free_envelopes.pop().map_or_else(|| self.new_letter(), Ok)
+    }
+
+    #[cold]
+    fn new_letter(&mut self) -> Result<Letter> {
         let segments = &mut self.segments;
-        if let Some(letter) = segments.free_envelopes.pop() {
-            return Ok(letter);
-        }
         let offset = segments.allocate(size_of::<Envelope>())?;
         // The block may have held a message.
         segments
@@ -103,18 +112,22 @@ impl State {
     /// Whether `letter` is still an offer of this rank's with `tag`, and has not been taken back.
     pub(super) fn is_offer(&self, to: usize, tag: Tag, letter: Letter) -> bool {
         let is_it = |sent: &Sent| sent.letter.offset == letter.offset && sent.kind == Kind::Offer;
-        self.outboxes.get(&to).is_some_and(|outbox| outbox.sent.iter().any(is_it)) && {
+        self.outboxes[to].as_ref().is_some_and(|outbox| outbox.sent.iter().any(is_it)) && {
             letter.header().tag
         } == tag
     }
 
     /// Takes back what `to` has finished with, if it is time to look or a block of `bytes` is needed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn tidy(&mut self, to: usize, bytes: usize) {
-        let Some(outbox) = self.outboxes.get_mut(&to) else { return };
-        if bytes < LARGE_BYTES && outbox.sent.len() < 2 * outbox.kept + 16 {
-            return;
+        let is_due = |outbox: &Outbox| outbox.sent.len() >= 2 * outbox.kept + 16;
+        if bytes >= LARGE_BYTES || self.outboxes[to].as_deref().is_some_and(is_due) {
+            self.take_back(to);
         }
+    }
+
+    fn take_back(&mut self, to: usize) {
+        let Some(outbox) = &mut self.outboxes[to] else { return };
         for sent in outbox.sent.extract_if(.., |sent| sent.is_over()) {
             let (offset, bytes) = sent.block;
             outbox.backlog_bytes -= if sent.captured { 0 } else { bytes };
@@ -132,8 +145,17 @@ impl State {
 }
 
 impl Mail {
+    #[cold]
+    fn start_chain(&self, state: &mut State, to: usize) -> Result<()> {
+        let (next, serial) = (state.blank_letter()?, self.process.settings.count_from);
+        state.outboxes[to] =
+            Some(Box::new(Outbox { next, serial, sent: Vec::new(), kept: 0, backlog_bytes: 0 }));
+        self.board.pigeonhole(to, self.rank).first.store(next.offset, Release);
+        Ok(())
+    }
+
     /// Takes the next place in a chain, and passes the `descriptor` that goes with it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn draft(
         &self,
         state: &mut State,
@@ -142,22 +164,11 @@ impl Mail {
         block: (u64, usize),
         descriptor: Option<BorrowedFd>,
     ) -> Result<Draft> {
-        if !state.outboxes.contains_key(&to) {
-            let next = state.blank_letter()?;
-            state.outboxes.insert(
-                to,
-                Outbox {
-                    next,
-                    serial: self.process.settings.count_from,
-                    sent: Vec::new(),
-                    kept: 0,
-                    backlog_bytes: 0,
-                },
-            );
-            self.board.pigeonhole(to, self.rank).first.store(next.offset, Release);
+        if state.outboxes[to].is_none() {
+            self.start_chain(state, to)?;
         }
         let next = state.blank_letter()?;
-        let outbox = state.outboxes.get_mut(&to).expect("it has been made");
+        let outbox = state.outboxes[to].as_mut().expect("it has been made");
         if let Some(descriptor) = descriptor {
             self.process.send(
                 self.label(self.rank, to, outbox.serial),
@@ -183,25 +194,24 @@ impl Mail {
         if let Some(rank) = self.far(to) {
             return self.has_room_far(rank);
         }
-        if !self.has_been_backlogged.load(Relaxed) {
-            return Ok(true);
-        }
         let mut state = self.lock();
         let is_short = |outbox: &Outbox, messages: usize| {
             let last =
                 outbox.sent.iter().rfind(|sent| sent.is_backlog()).map_or(0, |sent| sent.block.1);
-            messages <= MAX_BACKLOG_MESSAGES + 1 && outbox.backlog_bytes - last <= MAX_BACKLOG_BYTES
+            // Besides the last, one may be lingering.
+            messages <= MAX_BACKLOG_MESSAGES + 2
+                && outbox.backlog_bytes - last <= MAX_BACKLOG_BYTES + SHORT_BYTES
         };
         if to == self.rank
-            || state.outboxes.get(&to).is_none_or(|outbox| is_short(outbox, outbox.sent.len()))
+            || state.outboxes[to].as_ref().is_none_or(|outbox| is_short(outbox, outbox.sent.len()))
         {
             return Ok(true);
         }
-        state.tidy(to, usize::MAX);
-        let outbox = &state.outboxes[&to];
+        state.take_back(to);
+        let outbox = state.outboxes[to].as_ref().expect("it has been seen");
         let messages = outbox.sent.iter().filter(|sent| sent.is_backlog()).count();
         let expected = self.board.pigeonhole(to, self.rank).expected.load(Relaxed);
-        Ok(is_short(outbox, messages) || messages as u64 <= expected)
+        Ok(is_short(outbox, messages) || messages as u64 <= expected + 1)
     }
 
     /// As `has_room`, and an error if there never will be.
@@ -212,10 +222,16 @@ impl Mail {
         Ok(self.has_room(to)? || left.map_or(Ok(false), Err)?)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn wait_for_room(&self, to: usize) -> Result<()> {
+        if self.far(to).is_none() && !self.has_been_backlogged.load(Relaxed) {
+            return self.check();
+        }
+        self.wait_while_backlogged(to)
+    }
+
+    fn wait_while_backlogged(&self, to: usize) -> Result<()> {
         self.wait(
-            false,
             || self.test_room(to),
             || Wait::on("for what it has sent to be received by", [self.world_rank(to)]),
         )

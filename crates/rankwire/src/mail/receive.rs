@@ -5,11 +5,12 @@ use std::iter::once;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
-use super::envelope::{EMPTY, Envelope, FULL, Kind, Letter, MATCHED, PACKED};
+use super::chunks::Chunks;
+use super::envelope::{EMPTY, Envelope, FULL, Header, Kind, Letter, MATCHED, PACKED};
 use super::gpu::Means;
 use super::inbox::Message;
-use super::send::CHUNK_BYTES;
-use super::{Claim, Mail, Parcel};
+use super::short::SHORT_BYTES;
+use super::{Claim, Mail, Parcel, Tag};
 use crate::call::Operation;
 use crate::cuda::Queue;
 use crate::host::layout;
@@ -18,8 +19,26 @@ use crate::{Error, Result, Stream};
 impl Mail {
     /// Waits for the claim's message to be posted, and delivers it or queues its delivery. A
     /// channel passes its `site`. If this fails and the group has no fault, nothing has been taken.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
+        &self,
+        claim: Claim,
+        parcel: &Parcel,
+        stream: &Stream,
+        site: Option<&str>,
+    ) -> Result<()> {
+        let is_short = (1..=SHORT_BYTES).contains(&parcel.bytes());
+        if is_short
+            && self.is_plain(claim.from, parcel, stream)
+            && self.try_receive_short(claim, parcel)
+        {
+            return Ok(());
+        }
+        self.receive_any(claim, parcel, stream, site)
+    }
+
+    #[inline(never)]
+    fn receive_any(
         &self,
         claim: Claim,
         parcel: &Parcel,
@@ -31,7 +50,7 @@ impl Mail {
         let captured = queue.as_ref().is_some_and(|queue| queue.1);
         let taken = Cell::new(None);
         let ready = || Ok(self.take(claim)?.map(|message| taken.set(Some(message))).is_some());
-        self.wait(self.far(claim.from).is_none(), ready, || self.awaited(once(claim)))?;
+        self.wait(ready, || self.awaited(once(claim)))?;
         let message = taken.into_inner().expect("it is ready");
         let sent = message.call();
         if sent != parcel.call(Operation::Send, captured) {
@@ -66,13 +85,13 @@ impl Mail {
         if letter.mark.progress() > chunks {
             Ok(())
         } else {
-            self.wait(false, packed, || self.awaited(once(claim)))
+            self.wait(packed, || self.awaited(once(claim)))
         }
     }
 
     #[inline]
     fn deliver_to_host(&self, claim: Claim, letter: Letter, parcel: &Parcel) -> Result<()> {
-        self.wait(false, || Ok(letter.is(FULL)), || self.awaited(once(claim)))?;
+        self.wait(|| Ok(letter.is(FULL)), || self.awaited(once(claim)))?;
         let mut fetched = Vec::new();
         let block = match letter.header().kind {
             Kind::Inline => letter.note.get() as usize,
@@ -93,22 +112,76 @@ impl Mail {
                 }
             },
         };
-        let transfer = parcel.transfer(block, false);
-        for (chunks, elements) in (1..).zip(parcel.chunks(CHUNK_BYTES)) {
-            self.wait_until_packed(claim, letter, chunks)?;
-            // SAFETY: the parcel is borrowed host memory, and this much of the block is packed.
-            unsafe { layout::run(&transfer, elements) };
+        // SAFETY: the parcel is borrowed host memory, and has been checked against the message.
+        let chunks = unsafe { Chunks::new(parcel, letter, block) };
+        for chunk in chunks.unpacked()..chunks.count {
+            self.wait_until_packed(claim, letter, chunk as u32 + 1)?;
+            // SAFETY: it has been packed, and they go in order.
+            unsafe { chunks.unpack(chunk) };
         }
         letter.set(EMPTY);
         // A fault may have cut short what the sender's stream did before.
         self.check()
     }
 
+    /// Sends and receives. Long host messages take turns, so that both can stay in their rings.
+    #[inline(always)]
+    pub fn send_receive(
+        &self,
+        (outgoing, to): (&Parcel, usize),
+        (incoming, from): (&Parcel, usize),
+        tag: Tag,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (input, output) = (&outgoing.region, &incoming.region);
+        if incoming.takes_the_ring()
+            && self.far(from).is_none()
+            && output.gpu().is_none()
+            && output.check().is_ok()
+            && !input.overlaps(outgoing.element, output, incoming.element)
+        {
+            return self.take_turns((outgoing, to), (incoming, from), tag, stream);
+        }
+        self.send(to, tag, outgoing, stream, None)?;
+        self.receive(Claim::last(from, tag), incoming, stream, None)
+    }
+
+    #[inline(never)]
+    fn take_turns(
+        &self,
+        (outgoing, to): (&Parcel, usize),
+        (incoming, from): (&Parcel, usize),
+        tag: Tag,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (claim, mut chunks) = (self.claim(from, tag), None);
+        let mut unpack_one = || {
+            chunks = chunks.take().or_else(|| self.chunks_ahead(claim, incoming));
+            let next = chunks.as_ref().map(|chunks| (chunks, chunks.unpacked()));
+            let next = next.filter(|(chunks, chunk)| chunks.is_packed(*chunk));
+            // SAFETY: it has been packed, and they go in order.
+            next.map(|(chunks, chunk)| unsafe { chunks.unpack(chunk) }).is_some()
+        };
+        self.send_while((to, tag), outgoing, stream, None, Some(&mut unpack_one))
+            .and_then(|()| self.receive_any(claim, incoming, stream, None))
+            .inspect_err(|_| self.withdraw(claim))
+    }
+
+    /// Those of the claim's message, if it has come and `receive` will find nothing wrong with it.
+    fn chunks_ahead<'a>(&self, claim: Claim, parcel: &'a Parcel) -> Option<Chunks<'a>> {
+        let letter = self.letter_of(claim).filter(|letter| {
+            let Header { kind, call, .. } = letter.header();
+            kind == Kind::OnHost && call == parcel.call(Operation::Send, false) && letter.is(FULL)
+        })?;
+        let block = self.lock().segments.address(letter.note(), parcel.bytes()).ok()?;
+        // SAFETY: the parcel is borrowed host memory that fits the message, which the claim reserves.
+        Some(unsafe { Chunks::new(parcel, letter, block as usize) })
+    }
+
     /// Gives a message's block back unread, once it has been packed.
     pub(super) fn discard(&self, claim: Claim, letter: Letter) -> Result<()> {
         self.wait_until_packed(claim, letter, PACKED - 1)?;
-        self.wait(false, || Ok(letter.is(FULL)), || self.awaited(once(claim)))
-            .map(|()| letter.set(EMPTY))
+        self.wait(|| Ok(letter.is(FULL)), || self.awaited(once(claim))).map(|()| letter.set(EMPTY))
     }
 
     /// Copies a full block of the sender's GPU to host memory.

@@ -18,11 +18,13 @@ use crate::sync::Board;
 /// Smaller blocks share a segment of this length. A longer one is a segment by itself.
 const SEGMENT_BYTES: usize = GRANULE;
 
+#[inline]
 fn block_bytes(bytes: usize) -> usize {
     bytes.max(size_of::<Envelope>()).next_power_of_two()
 }
 
 /// The offset and length of the segment that holds a block.
+#[inline]
 pub(super) fn segment_of(offset: u64, bytes: usize) -> (u64, usize) {
     (offset - offset % SEGMENT_BYTES as u64, block_bytes(bytes).max(SEGMENT_BYTES))
 }
@@ -99,7 +101,6 @@ impl HostSegments {
         })
     }
 
-    #[inline]
     fn segment(&mut self, offset: u64, bytes: usize) -> Result<(&mut Segment, *mut u8)> {
         let (start, bytes) = segment_of(offset, bytes);
         let segment = match self.mapped.entry(start) {
@@ -114,9 +115,13 @@ impl HostSegments {
     }
 
     /// Of any rank's block.
-    #[inline]
+    #[inline(always)]
     pub fn address(&mut self, offset: u64, bytes: usize) -> Result<*mut u8> {
-        self.segment(offset, bytes).map(|(_, address)| address)
+        let start = segment_of(offset, bytes).0;
+        match self.mapped.get(&start) {
+            Some(segment) => Ok(segment.mapping.start().wrapping_add((offset - start) as usize)),
+            None => self.segment(offset, bytes).map(|(_, address)| address),
+        }
     }
 
     /// As `address`, for the rank's GPU.
@@ -129,7 +134,7 @@ impl HostSegments {
         Ok(pinned.address(address))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn letter(&mut self, offset: u64) -> Result<Letter> {
         Ok(Letter { offset, envelope: self.address(offset, size_of::<Envelope>())?.cast() })
     }

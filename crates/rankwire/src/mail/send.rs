@@ -4,51 +4,20 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use super::chunks::{Chunks, Meanwhile};
 use super::envelope::{EMPTY, FULL, INLINE_BYTES, Kind, Letter, MATCHED, PACKED};
 use super::gpu::Means;
 use super::outbox::Address;
-use super::{Aim, Mail, Parcel, State, Tag};
+use super::{Aim, Locked, Mail, Parcel, Tag};
 use crate::call::Operation;
 use crate::cuda::Queue;
-use crate::host::layout;
 use crate::memory::{Held, Recording};
-use crate::plan::layout::{Action, Side, Transfer};
 use crate::{Result, Stream};
-
-/// A host packs this much at a time, so that the receiver can unpack while it is still cached.
-pub(super) const CHUNK_BYTES: usize = 32 << 10;
-
-impl Parcel<'_> {
-    /// From or to a block.
-    #[inline]
-    pub(super) fn transfer(&self, block: usize, packs: bool) -> Transfer<'_> {
-        let (array, block) = (self.side(), Side::dense(block));
-        let (source, target) = if packs { (array, block) } else { (block, array) };
-        Transfer {
-            source,
-            target,
-            count: self.count,
-            size: self.element.size,
-            action: Action::Copy,
-        }
-    }
-
-    /// The elements of each chunk of about `bytes`.
-    #[inline]
-    pub(super) fn chunks(
-        &self,
-        bytes: usize,
-    ) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> {
-        let (count, size) = (if self.bytes() == 0 { 0 } else { self.count }, self.element.size);
-        let each = if self.bytes() <= bytes { count.max(1) } else { (bytes / size).max(1) };
-        (0..count).step_by(each).map(move |start| start..count.min(start + each))
-    }
-}
 
 /// Counts a graph's share of a captured message as given up when it is dropped.
 struct Share {
     letter: Letter,
-    _segments: Arc<std::sync::Mutex<State>>,
+    _segments: Arc<Locked>,
 }
 
 impl Drop for Share {
@@ -59,7 +28,7 @@ impl Drop for Share {
 
 impl Mail {
     /// Sends without waiting for `to`. A channel passes its `aim`.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &self,
         to: usize,
@@ -67,6 +36,22 @@ impl Mail {
         parcel: &Parcel,
         stream: &Stream,
         aim: Option<&mut Aim>,
+    ) -> Result<()> {
+        if self.is_plain(to, parcel, stream) && self.board.departure(to).is_none() {
+            let address = Address { to, tag, call: parcel.call(Operation::Send, false) };
+            return self.send_from_host(&address, parcel, aim, None);
+        }
+        self.send_while((to, tag), parcel, stream, aim, None)
+    }
+
+    #[inline(never)]
+    pub(super) fn send_while(
+        &self,
+        (to, tag): (usize, Tag),
+        parcel: &Parcel,
+        stream: &Stream,
+        aim: Option<&mut Aim>,
+        meanwhile: Meanwhile,
     ) -> Result<()> {
         let _span = self.span(Operation::Send, parcel, to);
         let queue = self.admit(to, parcel, stream)?;
@@ -77,7 +62,7 @@ impl Mail {
         let Some((queue, _)) = queue.filter(|_| parcel.bytes() > 0) else {
             return match far {
                 Some(address) => self.send_far(&address, parcel, None),
-                None => self.send_from_host(&address, parcel, aim),
+                None => self.send_from_host(&address, parcel, aim, meanwhile),
             };
         };
         let _entered = queue.gpu.enter()?;
@@ -100,12 +85,13 @@ impl Mail {
         self.finish_unless_streamed(&queue, stream)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_from_host(
         &self,
         address: &Address,
         parcel: &Parcel,
         aim: Option<&mut Aim>,
+        meanwhile: Meanwhile,
     ) -> Result<()> {
         // Only a receiver that has used its GPU makes offers.
         if let Some(aim) = aim.filter(|_| self.board.card(address.to).len.load(Acquire) > 0) {
@@ -120,25 +106,17 @@ impl Mail {
         } else {
             let offset = state.segments.allocate(bytes)?;
             let block = state.segments.address(offset, bytes)?;
-            (
-                self.draft(&mut state, address, Kind::OnHost, (offset, bytes), None)?
-                    .with_note(offset),
-                block,
-            )
+            let draft = self.draft(&mut state, address, Kind::OnHost, (offset, bytes), None)?;
+            (draft.with_block(offset, parcel), block)
         };
         drop(state);
-        let (letter, transfer, mut chunks) =
-            (draft.letter, parcel.transfer(block as usize, true), parcel.chunks(CHUNK_BYTES));
         // SAFETY: the parcel is borrowed host memory, and by rule 2 the block is this rank's.
-        let pack = |elements| unsafe { layout::run(&transfer, elements) };
-        chunks.next().map(pack);
-        letter.set(FULL);
-        let progress = |packed: u32, left| if left == 0 { PACKED } else { 1 + packed };
-        draft.post(self, progress(1, chunks.len()));
-        for packed in 2.. {
-            let Some(elements) = chunks.next() else { break };
-            pack(elements);
-            letter.mark.advance(progress(packed, chunks.len()));
+        let chunks = unsafe { Chunks::new(parcel, draft.letter, block as usize) };
+        let progress = chunks.pack_first();
+        draft.letter.set(FULL);
+        draft.post(self, progress);
+        if progress != PACKED {
+            chunks.pack_rest(!self.crowded, meanwhile);
         }
         Ok(())
     }
@@ -196,7 +174,7 @@ impl Mail {
             Recording::check_at_end(move || (letter.claim.load(Acquire) < MATCHED).then(problem));
         }
         // The stream packs all of it before it sets the flag.
-        draft.with_note(offset).post(self, PACKED);
+        draft.with_block(offset, parcel).post(self, PACKED);
         Ok(())
     }
 

@@ -175,6 +175,7 @@ impl Mail {
     }
 
     /// Checks a receive that is being started. With a `target`, offers it for message `number`.
+    #[inline(always)]
     pub fn start_receive(
         &self,
         from: usize,
@@ -183,9 +184,23 @@ impl Mail {
         stream: &Stream,
         target: Option<(&mut Target, u64)>,
     ) -> Result<Claim> {
-        if parcel.region.gpu().is_none() {
-            return self.check().and(parcel.region.check()).map(|()| self.claim(from, tag));
+        if parcel.region.gpu().is_some() {
+            self.offer(from, tag, parcel, stream, target)?;
+        } else {
+            self.check()?;
+            parcel.region.check()?;
         }
+        Ok(self.claim(from, tag))
+    }
+
+    fn offer(
+        &self,
+        from: usize,
+        tag: Tag,
+        parcel: &Parcel,
+        stream: &Stream,
+        target: Option<(&mut Target, u64)>,
+    ) -> Result<()> {
         let queue =
             self.admit(from, parcel, stream)?.filter(|queue| !queue.1 && parcel.bytes() > 0);
         // An offer could be in line behind a wait for a signal that follows the send.
@@ -218,7 +233,7 @@ impl Mail {
             target.offer = Some(draft.letter);
             draft.with_note(offer).post(self, PACKED);
         }
-        Ok(self.claim(from, tag))
+        Ok(())
     }
 
     /// Gives up a receive that has been started. If its message has been sent, that is discarded,

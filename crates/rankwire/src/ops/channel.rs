@@ -96,20 +96,23 @@ impl End {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn parcel<'a>(&'a self, element: Element, region: Region<'a>) -> Result<Parcel<'a>> {
         element.check("data", self.element).map_err(|error| at(&self.site, error))?;
         let Fitted { ref layout, count, end } = self.span;
-        let problem = match () {
-            () if region.len < end => {
-                format!("has {} elements, but the span needs {end}", region.len)
-            }
-            () if region.memory() != self.memory => {
-                format!("is in {} memory, not {}", region.memory(), self.memory)
-            }
-            () => return Ok(Parcel { region, layout, count, element: self.element }),
+        if region.len < end || region.memory() != self.memory {
+            return Err(self.misfit(region.len, region.memory()));
+        }
+        Ok(Parcel { region, layout, count, element })
+    }
+
+    #[cold]
+    fn misfit(&self, len: usize, memory: Memory) -> Error {
+        let problem = match self.span.end {
+            end if len < end => format!("has {len} elements, but the span needs {end}"),
+            _ => format!("is in {memory} memory, not {}", self.memory),
         };
-        Err(at(&self.site, Error::invalid("data", problem)))
+        at(&self.site, Error::invalid("data", problem))
     }
 }
 
@@ -304,6 +307,7 @@ impl<T: Pod> Receiver<T> {
         }
     }
 
+    #[inline]
     fn check_idle(&self) -> Result<()> {
         match self.started {
             None => Ok(()),
@@ -368,6 +372,7 @@ impl<T: Pod> Receiver<T> {
         Ok(())
     }
 
+    #[inline]
     fn started(&self) -> Result<&Started> {
         self.started
             .as_ref()

@@ -117,9 +117,11 @@ impl Group {
         tag: u32,
         stream: &Stream,
     ) -> Result<()> {
-        self.mail()?.find_peer("from", from)?;
-        let (mail, to) = self.post(input, to, tag, stream)?;
-        self.receive(output, from, tag, stream)?;
+        let mail = self.mail()?;
+        let (from, to) = (mail.find_peer("from", from)?, mail.find_peer("to", to)?);
+        let outgoing = Parcel::whole(input.element(), input.region());
+        let incoming = Parcel::whole(output.element(), output.region_mut());
+        mail.send_receive((&outgoing, to), (&incoming, from), Tag(tag.into()), stream)?;
         mail.wait_for_room(to)
     }
 

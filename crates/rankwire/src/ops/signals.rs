@@ -233,7 +233,7 @@ impl Signals {
                 [slots.board.members[from]],
             )
         };
-        self.mail.wait(false, ready, waiting).and_then(|()| self.mail.check())
+        self.mail.wait(ready, waiting).and_then(|()| self.mail.check())
     }
 
     /// What rank `from` has set its `slot` here to so far.

@@ -329,6 +329,12 @@ impl Board {
         self.header().bell.0.ring();
     }
 
+    /// As `wake_sleepers`, for what they do not count on being told of.
+    #[inline]
+    pub fn nudge_sleepers(&self) {
+        self.header().bell.0.nudge();
+    }
+
     /// Sleeps for at most `longest`, unless there is `news`. May return early.
     pub(super) fn sleep<T>(
         &self,

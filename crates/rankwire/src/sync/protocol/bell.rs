@@ -18,6 +18,12 @@ impl Bell {
     pub fn ring(&self) {
         // Pairs with the fence in `sleep`: either the sleeper sees the store, or this sees it.
         fence(SeqCst);
+        self.nudge();
+    }
+
+    /// Costs no fence, and so may miss a waiter that is just falling asleep.
+    #[inline]
+    pub fn nudge(&self) {
         if self.sleepers.load(Relaxed) != 0 {
             self.rings.fetch_add(1, Release);
             wake_all(&self.rings);

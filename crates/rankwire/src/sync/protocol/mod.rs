@@ -5,12 +5,14 @@ mod bell;
 mod note;
 mod postmark;
 mod presence;
+mod ring;
 mod slot;
 
 pub(crate) use bell::Bell;
 pub(crate) use note::Note;
 pub(crate) use postmark::Postmark;
 pub(crate) use presence::{Presence, Step};
+pub(crate) use ring::Ring;
 pub(crate) use slot::Slot;
 
 use super::primitive;
