@@ -1,32 +1,52 @@
-// The application's side of a GPU benchmark. bench/peers/gpu.cu includes this too.
+// The application's side of a GPU benchmark. bench/peers/gpu_app.cuh includes this too.
 
-// Element i stands for value + ripple * ((phase + i) % 251).
-struct Pattern {
-    float* data;
-    unsigned long long count;
-    unsigned* wrong;
-    float value, ripple;
-    unsigned long long phase;
-};
+#include "pattern.h"
 
-// Visits the elements four at a time where they are aligned for it.
-template <typename Quad, typename Single> __device__ void visit(const Pattern& p, Quad quad, Single single) {
+// Writes the elements, or checks them. `encode` gives the bits of a value.
+template <bool CHECKS, typename Encode> __device__ void visit_as(const Pattern& p, Encode encode) {
+    using Word = decltype(encode(0));
+    constexpr unsigned LANES = 16 / sizeof(Word);
     unsigned long long thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
-    unsigned long long quads = p.ripple == 0 && (unsigned long long)p.data % 16 == 0 ? p.count / 4 : 0;
-    for (auto i = thread; i < quads; i += threads) quad(((float4*)p.data)[i]);
-    for (auto i = 4 * quads + thread; i < p.count; i += threads) single(p.data[i], p.value + p.ripple * ((p.phase + i) % 251));
-}
-
-extern "C" __global__ void fill(const Pattern p) {
-    visit(p, [&](float4& x) { x = {p.value, p.value, p.value, p.value}; }, [](float& x, float value) { x = value; });
-}
-
-extern "C" __global__ void check(const Pattern p) {
+    // With no ripple, the aligned middle goes 16 bytes at a time.
+    unsigned long long head = -(unsigned long long)p.data % 16 / sizeof(Word);
+    unsigned long long vectors = p.ripple == 0 && p.count > head ? (p.count - head) / LANES : 0;
+    unsigned long long repeated = encode(p.value) * (~0ull / Word(~0ull));
     bool wrong = false;
-    visit(
-        p, [&](float4 x) { wrong |= x.x != p.value | x.y != p.value | x.z != p.value | x.w != p.value; },
-        [&](float x, float value) { wrong |= x != value; });
+    for (auto i = thread; i < vectors; i += threads) {
+        ulonglong2* vector = (ulonglong2*)((Word*)p.data + head) + i;
+        ulonglong2 bits = {repeated, repeated};
+        if (CHECKS) bits = *vector, wrong |= bits.x != repeated | bits.y != repeated;
+        else *vector = bits;
+    }
+#pragma unroll 1
+    for (auto single = thread; single < p.count - vectors * LANES; single += threads) {
+        auto i = single < head ? single : single + vectors * LANES;
+        Word word = encode(p.value + p.ripple * ((p.phase + i) % p.period));
+        if (CHECKS) wrong |= ((Word*)p.data)[i] != word;
+        else ((Word*)p.data)[i] = word;
+    }
     if (wrong) *p.wrong = 1;
+}
+
+template <bool CHECKS> __device__ void visit(const Pattern& p) {
+    switch (p.element) {
+    case Element::F32: return visit_as<CHECKS>(p, [](float value) { return __float_as_uint(value); });
+    case Element::F64: return visit_as<CHECKS>(p, [](float value) { return (unsigned long long)__double_as_longlong(value); });
+    case Element::BF16: return visit_as<CHECKS>(p, [](float value) { return (unsigned short)(__float_as_uint(value) >> 16); });
+    case Element::I32: return visit_as<CHECKS>(p, [](float value) { return (unsigned)value; });
+    }
+}
+
+extern "C" __global__ void fill(const Pattern p) { visit<false>(p); }
+extern "C" __global__ void check(const Pattern p) { visit<true>(p); }
+
+// The arithmetic that calls are overlapped with. It is launched as 4096 blocks of 256 threads.
+extern "C" __global__ void compute(float* unused) {
+    float x = threadIdx.x;
+#pragma unroll 32
+    for (int step = 0; step < 2048; step++) x = fmaf(x, 0.999f, 1.0f);
+    // It never is, but the compiler must do the work to know.
+    if (x == 0.5f) *unused = x;
 }
 
 // Two arrays, and a third for a result.
@@ -58,16 +78,6 @@ template <typename T> __device__ void plain_sum(const Arrays& arrays) {
 
 extern "C" __global__ void plain_sum_f32(const Arrays arrays) { plain_sum<float>(arrays); }
 extern "C" __global__ void plain_sum_f64(const Arrays arrays) { plain_sum<double>(arrays); }
-
-// Some elements of a halo's array, each of which stands for its label plus the base.
-struct Marks {
-    double* array;
-    const unsigned* indices;
-    const double* labels;
-    unsigned long long count;
-    unsigned* wrong;
-    double base;
-};
 
 // With no flag to set, writes them. With one, checks them.
 extern "C" __global__ void mark(const Marks m) {

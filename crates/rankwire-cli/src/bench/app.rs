@@ -1,21 +1,14 @@
 //! The application's own work around a call: writing the input, and reading and checking the result.
 
-use anyhow::{Result, ensure};
-use bytemuck::NoUninit;
-use multiversion::multiversion;
-use rankwire::{Buffer, Group, Kernel, Memory, Module, Stream};
+use std::cell::Cell;
 
-/// Element `i` stands for `value + ripple * ((phase + i) % 251)`. This matches app.cu.
-#[derive(Clone, Copy, NoUninit)]
-#[repr(C)]
-pub struct Pattern {
-    pub data: usize,
-    pub count: usize,
-    pub wrong: usize,
-    pub value: f32,
-    pub ripple: f32,
-    pub phase: usize,
-}
+use bytemuck::NoUninit;
+use rankwire::{Buffer, Group, Kernel, Memory, Module, Result, Stream};
+
+use super::pattern::Pattern;
+
+const MOST_BLOCKS: u32 = 4096;
+const THREADS: u32 = 256;
 
 /// This matches app.cu.
 #[derive(Clone, Copy, NoUninit)]
@@ -28,7 +21,7 @@ pub struct Arrays {
 }
 
 /// Some elements of a halo's array, each of which stands for its label plus the base. This matches
-/// app.cu.
+/// pattern.h.
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
 pub struct Marks {
@@ -40,14 +33,33 @@ pub struct Marks {
     pub base: f64,
 }
 
+/// A kernel of fixed work that fills the GPU, in several waves of blocks.
+#[derive(Clone, Copy)]
+pub struct Compute(Kernel);
+
+impl Compute {
+    pub fn launch(self, stream: &Stream) -> Result<()> {
+        // SAFETY: the kernel takes a pointer, through which it never writes.
+        unsafe { self.0.launch(stream, MOST_BLOCKS, THREADS, &0usize) }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Kernels {
+    fill: Kernel,
+    check: Kernel,
+    mark: Kernel,
+    copy: Kernel,
+    compute: Kernel,
+}
+
 pub struct App {
     pub memory: Memory,
     pub stream: Stream,
     pub module: Option<Module>,
-    /// `fill`, `check`, `mark` and `copy`.
-    kernels: Option<[Kernel; 4]>,
+    kernels: Option<Kernels>,
     wrong_on_gpu: Buffer<u32>,
-    wrong_on_host: bool,
+    wrong_on_host: Cell<bool>,
 }
 
 impl App {
@@ -56,13 +68,14 @@ impl App {
         let module = (memory == Memory::Gpu)
             .then(|| Module::load(world.gpu()?, include_str!("app.ptx")))
             .transpose()?;
-        let kernels = module.map(|module| {
-            Ok::<_, rankwire::Error>([
-                module.kernel("fill")?,
-                module.kernel("check")?,
-                module.kernel("mark")?,
-                module.kernel("copy")?,
-            ])
+        let kernels = module.map(|module| -> Result<_> {
+            Ok(Kernels {
+                fill: module.kernel("fill")?,
+                check: module.kernel("check")?,
+                mark: module.kernel("mark")?,
+                copy: module.kernel("copy")?,
+                compute: module.kernel("compute")?,
+            })
         });
         if memory == Memory::Gpu {
             world.gpu()?.make_current()?;
@@ -73,7 +86,7 @@ impl App {
             module,
             kernels: kernels.transpose()?,
             wrong_on_gpu,
-            wrong_on_host: false,
+            wrong_on_host: Cell::new(false),
         })
     }
 
@@ -85,52 +98,29 @@ impl App {
         elements: usize,
         argument: &impl NoUninit,
     ) -> Result<()> {
+        let blocks = elements.div_ceil(2048).clamp(1, MOST_BLOCKS as usize) as u32;
         // SAFETY: the caller's promise is the same.
-        Ok(unsafe {
-            kernel.launch(
-                &self.stream,
-                elements.div_ceil(2048).clamp(1, 4096) as u32,
-                256,
-                argument,
-            )
-        }?)
+        unsafe { kernel.launch(&self.stream, blocks, THREADS, argument) }
     }
 
+    pub fn compute(&self) -> Compute {
+        Compute(self.kernels.expect("only a GPU's calls are overlapped").compute)
+    }
+
+    /// Writes the pattern's elements, or `CHECKS` them.
+    ///
     /// # Safety
-    /// The pattern's elements must be in the app's kind of memory, and not be in other use.
+    /// They must be in the app's kind of memory, and not be in other use.
     #[inline]
-    pub unsafe fn fill(&mut self, pattern: Pattern) -> Result<()> {
+    pub unsafe fn visit<const CHECKS: bool>(&self, pattern: Pattern) -> Result<()> {
         // SAFETY: the caller vouches for the elements.
         unsafe {
-            match self.kernels {
-                Some([fill, ..]) => self.launch(fill, pattern.count, &pattern)?,
-                None => fill(
-                    std::slice::from_raw_parts_mut(pattern.data as *mut f32, pattern.count),
-                    pattern,
-                ),
+            if let Some(Kernels { fill, check, .. }) = self.kernels {
+                let pattern = Pattern { wrong: self.wrong_on_gpu.as_ptr() as usize, ..pattern };
+                return self.launch(if CHECKS { check } else { fill }, pattern.count, &pattern);
             }
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    /// As for `fill`.
-    #[inline]
-    pub unsafe fn check(&mut self, pattern: Pattern) -> Result<()> {
-        // SAFETY: the caller vouches for the elements.
-        unsafe {
-            match self.kernels {
-                Some([_, check, ..]) => self.launch(
-                    check,
-                    pattern.count,
-                    &Pattern { wrong: self.wrong_on_gpu.as_ptr() as usize, ..pattern },
-                )?,
-                None => {
-                    self.wrong_on_host |= differs(
-                        std::slice::from_raw_parts(pattern.data as *const f32, pattern.count),
-                        pattern,
-                    )
-                }
+            if pattern.visit::<CHECKS>() {
+                self.wrong_on_host.set(true);
             }
         }
         Ok(())
@@ -139,12 +129,12 @@ impl App {
     /// Writes the marks, or `checks` them.
     ///
     /// # Safety
-    /// As for `fill`, for the lists and for the elements that they name.
-    pub unsafe fn mark(&mut self, marks: Marks, checks: bool) -> Result<()> {
+    /// As for `visit`, for the lists and for the elements that they name.
+    pub unsafe fn mark(&self, marks: Marks, checks: bool) -> Result<()> {
         let wrong = if checks { self.wrong_on_gpu.as_ptr() as usize } else { 0 };
         // SAFETY: the caller vouches for the lists and the elements.
         unsafe {
-            if let Some([_, _, mark, _]) = self.kernels {
+            if let Some(Kernels { mark, .. }) = self.kernels {
                 return self.launch(mark, 8 * marks.count, &Marks { wrong, ..marks });
             }
             let indices = std::slice::from_raw_parts(marks.indices as *const u32, marks.count);
@@ -152,11 +142,10 @@ impl App {
             let marked = indices.iter().zip(labels).map(|(&index, label)| {
                 ((marks.array as *mut f64).add(index as usize), label + marks.base)
             });
-            if checks {
-                self.wrong_on_host |=
-                    marked.fold(false, |wrong, (element, value)| wrong | (*element != value));
-            } else {
+            if !checks {
                 marked.for_each(|(element, value)| *element = value);
+            } else if marked.fold(false, |wrong, (element, value)| wrong | (*element != value)) {
+                self.wrong_on_host.set(true);
             }
         }
         Ok(())
@@ -165,12 +154,12 @@ impl App {
     /// Copies `bytes`, rounded down to 16. With none, this is an empty kernel.
     ///
     /// # Safety
-    /// As for `fill`, for both ranges, which must be apart and aligned to 16 bytes.
-    pub unsafe fn copy(&mut self, target: usize, source: usize, bytes: usize) -> Result<()> {
+    /// As for `visit`, for both ranges, which must be apart and aligned to 16 bytes.
+    pub unsafe fn copy(&self, target: usize, source: usize, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
         unsafe {
             match self.kernels {
-                Some([.., copy]) => self.launch(
+                Some(Kernels { copy, .. }) => self.launch(
                     copy,
                     bytes / 2,
                     &Arrays { a: source, b: 0, result: target, count: bytes / 16 },
@@ -183,9 +172,9 @@ impl App {
     }
 
     /// Fails if any check has.
-    pub fn verdict(&self) -> Result<()> {
-        ensure!(
-            !self.wrong_on_host && self.wrong_on_gpu.read(&self.stream)? == [0],
+    pub fn verdict(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !self.wrong_on_host.get() && self.wrong_on_gpu.read(&self.stream)? == [0],
             "a result was wrong"
         );
         Ok(())
@@ -193,30 +182,7 @@ impl App {
 
     /// Forgets failed checks.
     pub fn pardon(&mut self) -> Result<()> {
-        self.wrong_on_host = false;
-        Ok(self.wrong_on_gpu.write(&[0], &self.stream)?)
-    }
-}
-
-fn rippled(pattern: Pattern) -> impl Iterator<Item = f32> {
-    (pattern.phase..).map(move |index| pattern.value + pattern.ripple * (index % 251) as f32)
-}
-
-#[multiversion(targets = "simd")]
-fn fill(data: &mut [f32], pattern: Pattern) {
-    if pattern.ripple == 0.0 {
-        data.fill(pattern.value);
-    } else {
-        data.iter_mut().zip(rippled(pattern)).for_each(|(element, value)| *element = value);
-    }
-}
-
-#[multiversion(targets = "simd")]
-fn differs(data: &[f32], pattern: Pattern) -> bool {
-    if pattern.ripple == 0.0 {
-        data.iter().fold(0, |bits, element| bits | (element.to_bits() ^ pattern.value.to_bits()))
-            != 0
-    } else {
-        data.iter().zip(rippled(pattern)).any(|(&element, value)| element != value)
+        self.wrong_on_host.set(false);
+        self.wrong_on_gpu.write(&[0], &self.stream)
     }
 }

@@ -1,9 +1,14 @@
 //! Makes the call that each operation stands for, on each kind of array.
 
 use rankwire::Reduction::Sum;
-use rankwire::{Buffer, Collective, DataMut, GpuSlice, Group, Memory, Result, Stream};
+use rankwire::bindings::RawArray;
+use rankwire::{Collective, GpuSlice, Group, Growable, Memory, Result, Stream, ViewMut};
 
+use super::Interface;
+use super::app::Compute;
+use super::element::Element;
 use super::operation::{Operation::*, Shape};
+use super::store::{Array, Store};
 
 /// It is given the root.
 pub type Call = Box<dyn FnMut(&mut Group, usize, &Stream) -> Result<()>>;
@@ -15,99 +20,75 @@ pub struct Prepared {
     pub addresses: Vec<[usize; 2]>,
 }
 
-pub trait Array: DataMut<Item = f32> + Send + Sized + 'static {
-    /// Also gives its address. What must outlive it goes in `backing`.
-    fn new(
-        world: &mut Group,
-        memory: Memory,
-        len: usize,
-        backing: &mut Vec<Buffer<f32>>,
-    ) -> Result<(Self, usize)>;
-
-    fn migrate_from(
-        &mut self,
-        _input: &Self,
-        _: &mut Group,
-        _counts: &[usize],
-        _: &Stream,
-    ) -> Result<Vec<usize>> {
-        unreachable!("the caller's own GPU memory cannot be resized")
-    }
-}
-
-impl Array for Vec<f32> {
-    fn new(
-        _: &mut Group,
-        _: Memory,
-        len: usize,
-        _: &mut Vec<Buffer<f32>>,
-    ) -> Result<(Self, usize)> {
-        let mut array = vec![-1.0; len];
-        let address = array.as_mut_ptr() as usize;
-        Ok((array, address))
-    }
-
-    fn migrate_from(
-        &mut self,
-        input: &Self,
-        world: &mut Group,
-        counts: &[usize],
-        stream: &Stream,
-    ) -> Result<Vec<usize>> {
-        world.migrate(input, counts, self, stream)
-    }
-}
-
-impl Array for Buffer<f32> {
-    fn new(
-        world: &mut Group,
-        memory: Memory,
-        len: usize,
-        _: &mut Vec<Self>,
-    ) -> Result<(Self, usize)> {
-        let buffer = world.alloc(memory, len)?;
-        let address = buffer.as_ptr() as usize;
-        Ok((buffer, address))
-    }
-
-    fn migrate_from(
-        &mut self,
-        input: &Self,
-        world: &mut Group,
-        counts: &[usize],
-        stream: &Stream,
-    ) -> Result<Vec<usize>> {
-        world.migrate(input, counts, self, stream)
-    }
-}
-
-impl Array for GpuSlice<f32> {
-    /// Behind a raw pointer, a buffer is treated like any other allocation.
-    fn new(
-        world: &mut Group,
-        memory: Memory,
-        len: usize,
-        backing: &mut Vec<Buffer<f32>>,
-    ) -> Result<(Self, usize)> {
-        let (buffer, address) = <Buffer<f32> as Array>::new(world, memory, len, &mut Vec::new())?;
-        backing.push(buffer);
-        // SAFETY: the backing is dropped with the call, once the stream has been synchronised.
-        Ok((unsafe { Self::from_raw(world.gpu()?, address as *mut f32, len) }?, address))
-    }
-}
-
-pub fn prepare<A: Array>(
+/// The call also launches the kernel that is to run `beside` it.
+///
+/// # Safety
+/// `store` must outlive the call and the work that it queues.
+pub unsafe fn prepare(
     world: &mut Group,
-    memory: Memory,
-    shape: Shape,
-    backing: &mut Vec<Buffer<f32>>,
+    store: &mut Store,
+    beside: Option<Compute>,
 ) -> Result<Prepared> {
+    type View = ViewMut<'static, f32>;
+    type Slice = &'static mut [f32];
+    let Store { memory, interface, shape, .. } = *store;
+    // SAFETY: each kind of array is the one that the store is for, and the caller vouches for the rest.
+    unsafe {
+        match (interface, memory) {
+            _ if shape.operation.is_on_values() => Ok(on_values(shape)),
+            (Interface::Buffer, _) if shape.operation == Migrate => {
+                let output = world.alloc(memory, shape.output_len())?;
+                Ok(migration(
+                    shape,
+                    View::new(store, world, shape.input_len())?,
+                    (output.as_ptr() as usize, output),
+                ))
+            }
+            (Interface::Own, Memory::Host) if shape.operation == Migrate => {
+                let mut output = vec![-1.0; shape.output_len()];
+                Ok(migration(
+                    shape,
+                    Slice::new(store, world, shape.input_len())?,
+                    (output.as_mut_ptr() as usize, output),
+                ))
+            }
+            _ if shape.element != Element::F32 => on_arrays::<RawArray>(world, store, beside),
+            (Interface::Buffer, _) => on_arrays::<View>(world, store, beside),
+            (Interface::Own, Memory::Host) => on_arrays::<Slice>(world, store, beside),
+            (Interface::Own, Memory::Gpu) => on_arrays::<GpuSlice<f32>>(world, store, beside),
+        }
+    }
+}
+
+/// The call resizes its output, which therefore starts where its allocation does.
+fn migration(
+    shape: Shape,
+    (input, input_address): (impl Array<Item = f32>, usize),
+    (output_address, mut output): (usize, impl Growable<Item = f32> + 'static),
+) -> Prepared {
+    let counts = shape.shares();
+    Prepared {
+        call: Box::new(move |world, _, stream| {
+            world.migrate(&input, &counts, &mut output, stream).map(drop)
+        }),
+        addresses: vec![[input_address, output_address]],
+    }
+}
+
+/// # Safety
+/// As for `Array::new`.
+unsafe fn on_arrays<A: Array>(
+    world: &mut Group,
+    store: &mut Store,
+    beside: Option<Compute>,
+) -> Result<Prepared> {
+    let shape = store.shape;
+    // SAFETY: the caller's promise is the same.
+    let mut array = |len| unsafe { A::new(store, world, len) };
     let (mut inputs, mut outputs, mut addresses) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..shape.arrays() {
-        let (output, output_address) =
-            A::new(world, memory, shape.count * shape.output_blocks(), backing)?;
-        let input_len = if shape.in_place() { 0 } else { shape.count * shape.input_blocks() };
-        let (input, input_address) = A::new(world, memory, input_len, backing)?;
+        let (output, output_address) = array(shape.output_len())?;
+        let (input, input_address) = array(if shape.in_place() { 0 } else { shape.input_len() })?;
         addresses
             .push([if shape.in_place() { output_address } else { input_address }, output_address]);
         inputs.push(input);
@@ -128,16 +109,62 @@ pub fn prepare<A: Array>(
                 .map(|(input, output)| Collective::all_reduce_into(input, output, Sum));
             world.batch(&mut std::array::from_fn::<_, 4, _>(|_| pairs.next().unwrap()), stream)
         }),
-        _ => single(world, shape, inputs.remove(0), outputs.remove(0))?,
+        AllReduceStarted | AllReducePlanned => {
+            started(world, shape, (inputs.remove(0), outputs.remove(0)), beside)
+        }
+        _ => {
+            let call = single(world, shape, inputs.remove(0), outputs.remove(0))?;
+            match beside {
+                Some(compute) => on_side_stream(call, world.stream(Memory::Gpu)?, compute),
+                None => call,
+            }
+        }
     };
     Ok(Prepared { call, addresses })
 }
 
-fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) -> Result<Call> {
+/// Makes the call on `side`, while the caller's stream computes.
+fn on_side_stream(mut call: Call, side: Stream, compute: Compute) -> Call {
+    Box::new(move |world, root, stream| {
+        side.wait_for(&stream.record()?)?;
+        call(world, root, &side)?;
+        compute.launch(stream)?;
+        stream.wait_for(&side.record()?)
+    })
+}
+
+/// An all-reduce that is started, and waited for once the kernel `beside` it has been launched.
+fn started<A: Array>(
+    world: &mut Group,
+    shape: Shape,
+    data: (A, A),
+    beside: Option<Compute>,
+) -> Call {
     fn sum<A: Array>((input, output): &mut (A, A)) -> Collective<'_> {
         Collective::all_reduce_into(input, output, Sum)
     }
-    let (counts, next) = (vec![shape.count; shape.ranks], (shape.rank + 1) % shape.ranks);
+    let compute = move |stream: &Stream| beside.map_or(Ok(()), |compute| compute.launch(stream));
+    if shape.operation == AllReducePlanned {
+        let mut planned = world.plan(data, sum);
+        return Box::new(move |world, _, stream| {
+            planned.start(world, stream);
+            let computed = compute(stream);
+            planned.wait().and(computed)
+        });
+    }
+    let mut data = Some(data);
+    Box::new(move |world, _, stream| {
+        let request = world.start(data.take().unwrap(), sum, stream);
+        let computed = compute(stream);
+        let (returned, outcome) = request.into_inner();
+        data = Some(returned);
+        outcome.and(computed)
+    })
+}
+
+fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) -> Result<Call> {
+    let (counts, arriving, next) =
+        (shape.shares(), shape.output_counts(), (shape.rank + 1) % shape.ranks);
     macro_rules! call {
         ($method:ident($($argument:expr),+ $(; $root:ident)?)) => {
             Box::new(move |world, _root, stream| {
@@ -170,10 +197,7 @@ fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) ->
         AllGatherVarying => call!(all_gather_varying(&input, &mut output, &counts)),
         GatherVarying => call!(gather_varying(&input, &mut output, &counts; root)),
         ScatterVarying => call!(scatter_varying(&input, &counts, &mut output; root)),
-        AllToAllVarying => call!(all_to_all_varying(&input, &counts, &mut output, &counts)),
-        Migrate => Box::new(move |world, _, stream| {
-            output.migrate_from(&input, world, &counts, stream).map(drop)
-        }),
+        AllToAllVarying => call!(all_to_all_varying(&input, &counts, &mut output, &arriving)),
         SendReceive => call!(send_receive((&input, next), (&mut output, shape.previous()), 0)),
         Channel => {
             let (mut sender, mut receiver) = (
@@ -187,30 +211,14 @@ fn single<A: Array>(world: &mut Group, shape: Shape, input: A, mut output: A) ->
                 sender.wait()
             })
         }
-        AllReduceStarted => {
-            let mut data = Some((input, output));
-            Box::new(move |world, _, stream| {
-                let (returned, outcome) =
-                    world.start(data.take().unwrap(), sum, stream).into_inner();
-                data = Some(returned);
-                outcome
-            })
-        }
-        AllReducePlanned => {
-            let mut planned = world.plan((input, output), sum);
-            Box::new(move |world, _, stream| {
-                planned.start(world, stream);
-                planned.wait().map(drop)
-            })
-        }
         other => unreachable!("{other:?} is not a call on one pair of arrays"),
     })
 }
 
 /// Each block is a `Vec<f32>`. Copying the received ones to the output is part of the time.
-pub fn prepare_values(shape: Shape) -> Prepared {
-    let mut input = vec![0f32; shape.count * shape.input_blocks()];
-    let mut output = vec![0f32; shape.count * shape.output_blocks()];
+fn on_values(shape: Shape) -> Prepared {
+    let mut input = vec![0f32; shape.input_len()];
+    let mut output = vec![0f32; shape.output_len()];
     let addresses = vec![[input.as_mut_ptr() as usize, output.as_mut_ptr() as usize]];
     let call = move |world: &mut Group, root: usize, _: &Stream| {
         let mut blocks: Vec<_> = input.chunks(shape.count).map(<[f32]>::to_vec).collect();

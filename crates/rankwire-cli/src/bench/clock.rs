@@ -21,6 +21,14 @@ pub struct Batch {
     pub link: [f64; 2],
 }
 
+impl Batch {
+    /// For each of the `calls` in a step.
+    pub fn divided_by(self, calls: usize) -> Self {
+        let share = |whole: f64| whole / calls as f64;
+        Self { us: share(self.us), link: self.link.map(share), ..self }
+    }
+}
+
 pub fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
@@ -59,13 +67,13 @@ impl Clock {
     pub fn batches(
         &mut self,
         world: &mut Group,
-        app: &mut App,
-        mut step: impl FnMut(&mut Group, &mut App, usize) -> Result<()>,
+        app: &App,
+        mut step: impl FnMut(&mut Group, usize) -> Result<()>,
     ) -> Result<Vec<Batch>> {
         let mut seconds_each = |world: &mut Group, steps: usize| -> Result<f64> {
             world.barrier(Stream::NONE)?;
             let start = Instant::now();
-            (0..steps).try_for_each(|number| step(world, app, number))?;
+            (0..steps).try_for_each(|number| step(world, number))?;
             world.synchronize(&app.stream)?;
             let mut seconds = [start.elapsed().as_secs_f64() / steps as f64];
             world.all_reduce(&mut seconds, Max, Stream::NONE)?;
@@ -90,8 +98,8 @@ impl Clock {
     pub fn median_us(
         &mut self,
         world: &mut Group,
-        app: &mut App,
-        step: impl FnMut(&mut Group, &mut App, usize) -> Result<()>,
+        app: &App,
+        step: impl FnMut(&mut Group, usize) -> Result<()>,
     ) -> Result<f64> {
         Ok(median(self.batches(world, app, step)?.iter().map(|batch| batch.us)))
     }

@@ -7,11 +7,12 @@ use multiversion::multiversion;
 use rankwire::Reduction::Sum;
 use rankwire::{Buffer, Group, Real};
 
+use super::Interface;
 use super::app::{App, Arrays};
 use super::cell::Cell;
 use super::clock::Clock;
+use super::mode::{Mode, Timing};
 use super::operation::{Operation, Shape};
-use super::{Interface, Mode};
 
 pub trait Term:
     Real + From<f32> + Add<Output = Self> + Mul<Output = Self> + Neg<Output = Self>
@@ -57,7 +58,7 @@ fn plain<T: Term>(a: &[T], b: Option<&[T]>) -> T {
 /// There are as many terms as `shape` has `f32` elements, whatever their type.
 pub fn measure<T: Term>(
     world: &mut Group,
-    app: &mut App,
+    app: &App,
     clock: &mut Clock,
     shape: Shape,
 ) -> Result<Cell> {
@@ -68,7 +69,7 @@ pub fn measure<T: Term>(
         Ok(buffer)
     };
     let (a, b) = (filled(shape.rank as u64, -1.0)?, filled(!0, 1.0)?);
-    let batches = clock.batches(world, app, |world, app, _| {
+    let batches = clock.batches(world, app, |world, _| {
         let sum = if dot {
             world.exact_dot(&a, &b, &app.stream)?
         } else {
@@ -81,7 +82,7 @@ pub fn measure<T: Term>(
     let mut sum = world.alloc::<T>(app.memory, 1)?;
     let kernel =
         app.module.map(|module| module.kernel(&format!("plain_sum_{element}"))).transpose()?;
-    let limit_us = clock.median_us(world, app, |world, app, _| {
+    let limit_us = clock.median_us(world, app, |world, _| {
         if let Some(kernel) = kernel {
             let factors = if dot { b.as_ptr() as usize } else { 0 };
             let arrays = Arrays {
@@ -106,7 +107,7 @@ pub fn measure<T: Term>(
             shape.count * size_of::<T>(),
             Interface::Buffer,
             Mode::BackToBack,
-            batches,
+            Timing { batches, app_us: 0.0 },
         )
     })
 }

@@ -1,13 +1,15 @@
 //! Measures halo exchanges of `f64` on a periodic grid. bench/peers/halo.h matches this.
 
 use anyhow::{Result, ensure};
-use rankwire::{Buffer, DataMut, GpuSlice, Group, Halo, Memory};
+use rankwire::{Buffer, DataMut, GpuSlice, Group, Halo, Memory, ViewMut};
 
-use super::app::{App, Marks};
+use super::Interface;
+use super::app::{App, Compute, Marks};
 use super::cell::Cell;
 use super::clock::Clock;
+use super::mode::{Mode, Part, Steps};
 use super::operation::{Operation, Shape};
-use super::{Interface, Mode};
+use super::store::{Array, Store};
 
 /// Elements of this rank's array, each with the rank and the index that its value comes from.
 type Labelled = Vec<(usize, (usize, usize))>;
@@ -83,6 +85,56 @@ fn upload(
     Ok((indices, labels))
 }
 
+type Field = Box<dyn DataMut<Item = f64>>;
+
+/// # Safety
+/// As for `Array::new`.
+unsafe fn field<A: Array<Item = f64>>(
+    store: &mut Store,
+    world: &mut Group,
+    len: usize,
+) -> Result<(Field, usize)> {
+    // SAFETY: the caller's promise is the same.
+    let (array, address) = unsafe { A::new(store, world, len) }?;
+    Ok((Box::new(array), address))
+}
+
+struct Exchanges {
+    halo: Halo,
+    field: Field,
+    sent: Marks,
+    ghosts: Marks,
+    beside: Option<Compute>,
+}
+
+impl Steps for Exchanges {
+    #[inline(always)]
+    fn step(
+        &mut self,
+        world: &mut Group,
+        app: &App,
+        number: usize,
+        part: Part,
+    ) -> rankwire::Result<()> {
+        let mark = |marks, checks| match part {
+            Part::Call => Ok(()),
+            // SAFETY: the lists name elements of the field, which the halo is not using.
+            _ => unsafe { app.mark(Marks { base: (number % 64) as f64, ..marks }, checks) },
+        };
+        mark(self.sent, false)?;
+        match self.beside {
+            _ if part == Part::Owners => {}
+            None => self.halo.exchange(world, &mut *self.field, &app.stream)?,
+            Some(compute) => {
+                self.halo.start(world, &mut *self.field, &app.stream)?;
+                compute.launch(&app.stream)?;
+                self.halo.finish(world, &mut *self.field, &app.stream)?;
+            }
+        }
+        mark(self.ghosts, true)
+    }
+}
+
 /// The shape's count is the edge.
 pub fn measure(
     world: &mut Group,
@@ -97,64 +149,32 @@ pub fn measure(
         (edge + 2).checked_pow(dimensions).is_some_and(|cells| cells <= 1 << 29),
         "the limit is 4 GiB for an array"
     );
-    let Planned { mut halo, sent, ghosts } = match shape.operation {
+    let Planned { halo, sent, ghosts } = match shape.operation {
         Operation::HaloIndexed => indexed(world, edge)?,
         _ => cartesian(world, dimensions as usize, edge)?,
     };
     let (bytes, lists) =
         (ghosts.len() * size_of::<f64>(), [upload(world, app, sent)?, upload(world, app, ghosts)?]);
-    let on_heap = (interface, app.memory) == (Interface::Own, Memory::Host);
-    let mut buffer = world.alloc::<f64>(app.memory, if on_heap { 0 } else { halo.cells() })?;
-    let mut vector = vec![-1.0; if on_heap { halo.cells() } else { 0 }];
-    let address = if on_heap { vector.as_mut_ptr() } else { buffer.as_ptr() };
-    let array: &mut dyn DataMut<Item = f64> = match (interface, app.memory) {
-        (Interface::Buffer, _) => &mut buffer,
-        (Interface::Own, Memory::Host) => &mut vector,
-        (Interface::Own, Memory::Gpu) => {
-            // SAFETY: the buffer is dropped only after the stream has been synchronised.
-            &mut unsafe { GpuSlice::from_raw(world.gpu()?, address, halo.cells()) }?
-        }
+    let mut store = Store::new(app.memory, interface, shape);
+    let allocate = match (interface, app.memory) {
+        (Interface::Buffer, _) => field::<ViewMut<f64>>,
+        (Interface::Own, Memory::Host) => field::<&mut [f64]>,
+        (Interface::Own, Memory::Gpu) => field::<GpuSlice<f64>>,
     };
-    let mut step = |world: &mut Group,
-                    app: &mut App,
-                    number: usize,
-                    marks: bool,
-                    exchanges: bool|
-     -> Result<()> {
-        let [sent, ghosts] = lists.each_ref().map(|(indices, labels)| Marks {
-            array: address as usize,
-            indices: indices.as_ptr() as usize,
-            labels: labels.as_ptr() as usize,
-            count: indices.len(),
-            wrong: 0,
-            base: (number % 64) as f64,
-        });
-        let mark = |app: &mut App, list, checks| {
-            // SAFETY: the lists name elements of the array, which the halo is not using.
-            if marks { unsafe { app.mark(list, checks) } } else { Ok(()) }
-        };
-        mark(app, sent, false)?;
-        if exchanges {
-            halo.exchange(world, &mut *array, &app.stream)?;
-        }
-        mark(app, ghosts, true)
-    };
-    step(world, app, 1, true, true)?;
-    let batches = clock.batches(world, app, |world, app, number| {
-        step(world, app, number, mode == Mode::InUse, true)
-    })?;
-    step(world, app, 2, true, true)?;
-    world.synchronize(&app.stream)?;
-    app.verdict()?;
-    let mut cell = Cell {
-        element: "f64",
-        edge: Some(edge),
-        ..Cell::new(shape, bytes, interface, mode, batches)
-    };
-    if mode == Mode::InUse {
-        cell.app_us = clock
-            .median_us(world, app, |world, app, number| step(world, app, number, true, false))?;
-        app.pardon()?;
-    }
-    cell.with_limit(world, app, clock, bytes)
+    // SAFETY: the store is for this kind of field and is dropped after it, and timing ends by
+    // synchronising the stream.
+    let (field, array) = unsafe { allocate(&mut store, world, halo.cells()) }?;
+    let [sent, ghosts] = lists.each_ref().map(|(indices, labels)| Marks {
+        array,
+        indices: indices.as_ptr() as usize,
+        labels: labels.as_ptr() as usize,
+        count: indices.len(),
+        wrong: 0,
+        base: 0.0,
+    });
+    let beside = (mode == Mode::Overlapped).then(|| app.compute());
+    let timing =
+        mode.time(world, app, clock, &mut Exchanges { halo, field, sent, ghosts, beside })?;
+    Cell { edge: Some(edge), ..Cell::new(shape, bytes, interface, mode, timing) }
+        .with_limit(world, app, clock, bytes)
 }

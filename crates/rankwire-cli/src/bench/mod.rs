@@ -4,9 +4,13 @@ mod app;
 mod calls;
 mod cell;
 mod clock;
+mod element;
 mod exact;
 mod halo;
+mod mode;
 mod operation;
+mod pattern;
+mod store;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -16,6 +20,8 @@ use app::App;
 use cell::Cell;
 use clap::ValueEnum;
 use clock::Clock;
+use element::{Element, MAX_BF16_RANKS};
+use mode::Mode;
 use operation::{Operation, Shape};
 use rankwire::{Group, Memory};
 
@@ -24,7 +30,7 @@ use crate::run;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// What to time: f32 sums and copies, messages round a ring, and halos of f64
+    /// What to time: sums and copies, messages round a ring, and halos of f64
     #[arg(required = true, value_delimiter = ',', ignore_case = true)]
     operations: Vec<Operation>,
     /// How many ranks in all [default: 2, or as many as the launcher started]
@@ -36,13 +42,24 @@ pub struct Options {
     /// Where the data lives
     #[arg(long, default_value = "host", ignore_case = true)]
     memory: Place,
-    /// Bytes that one rank has for one other, such as 8,64K,1MiB. K, M and G count in 1024s
+    /// Bytes that one rank has for one other, such as 8,64K,1MiB. K, M and G count in 1024s. Each
+    /// is rounded down to whole elements, and up to one
     #[arg(long, value_delimiter = ',', value_parser = size, default_value = "8,1K,64K,1M,64M")]
     sizes: Vec<usize>,
     /// For halos, in place of sizes: cells along each edge of a rank's block [default: 32 to 256, or
     /// in 4-D 8 to 32]
     #[arg(long, value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<std::num::NonZeroU16>())]
     edges: Vec<std::num::NonZeroU16>,
+    /// The types that sums are timed on. Copies are always of f32, and halos of f64
+    #[arg(long, value_delimiter = ',', default_value = "f32", ignore_case = true)]
+    elements: Vec<Element>,
+    /// Start arrays this many elements into their allocations. Not for values or exact sums
+    #[arg(long, default_value_t = 0)]
+    offset: u16,
+    /// For migrate and the varying operations: make each rank's blocks this many times shorter than
+    /// those of the rank before. They are what it gives to a gather, or else what it gets
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    skew: u16,
     /// Which kinds of array to pass
     #[arg(long, value_delimiter = ',', default_value = "own,buffer", ignore_case = true)]
     interface: Vec<Interface>,
@@ -82,13 +99,58 @@ pub enum Interface {
     Buffer,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Mode {
-    /// Owners write the input before each call, and read and check the result after it
-    InUse,
-    /// Nothing; results are checked before and after the timing
-    BackToBack,
+impl Options {
+    fn check(&self) -> Result<()> {
+        if let Some(&mode) = self.mode.iter().find(|mode| mode.needs_gpu()) {
+            ensure!(self.memory == Place::Gpu, "--mode {} needs --memory gpu", name(mode));
+            ensure!(!self.synchronize, "--mode {} cannot go with --synchronize", name(mode));
+        }
+        ensure!(
+            self.operations.iter().any(|&operation| !self.modes(operation).is_empty()),
+            "none of these operations can be timed in this --mode: see --help"
+        );
+        Ok(())
+    }
+
+    fn modes(&self, operation: Operation) -> Vec<Mode> {
+        match self.memory {
+            _ if !self.mode.is_empty() => {
+                self.mode.iter().copied().filter(|mode| mode.suits(operation)).collect()
+            }
+            Place::Gpu if operation != Operation::Barrier => vec![Mode::BackToBack, Mode::InUse],
+            _ => vec![Mode::InUse],
+        }
+    }
+
+    /// One for each type and size that the operation is timed on.
+    fn shapes(&self, operation: Operation, world: &Group) -> Vec<Shape> {
+        let has_arrays =
+            !(operation == Operation::Barrier || operation.is_exact() || operation.is_on_values());
+        let shape = |element, count| Shape {
+            operation,
+            rank: world.rank(),
+            ranks: world.size(),
+            root: 0,
+            element,
+            count,
+            offset: if has_arrays { self.offset.into() } else { 0 },
+            skew: if operation.varies() { self.skew.into() } else { 1 },
+        };
+        let sized = |element: Element| {
+            self.sizes.iter().map(move |bytes| shape(element, (bytes / element.size()).max(1)))
+        };
+        match operation.usual_edges() {
+            Some(usual) if self.edges.is_empty() => {
+                usual.iter().map(|&edge| shape(Element::F64, edge)).collect()
+            }
+            Some(_) => {
+                self.edges.iter().map(|edge| shape(Element::F64, edge.get().into())).collect()
+            }
+            None if operation == Operation::Barrier => vec![shape(Element::F32, 0)],
+            None if operation.reduces() => self.elements.iter().copied().flat_map(sized).collect(),
+            None => sized(Element::F32).collect(),
+        }
+    }
 }
 
 fn size(text: &str) -> Result<usize> {
@@ -97,8 +159,8 @@ fn size(text: &str) -> Result<usize> {
         .parse_size(text.trim())
         .context("give a size such as 8, 64K or 1MiB")?;
     ensure!(
-        bytes > 0 && bytes % 4 == 0,
-        "a size must be a positive multiple of 4 bytes, the size of an f32"
+        bytes > 0 && bytes % 2 == 0,
+        "a size must be a positive multiple of 2 bytes, the size of a bf16"
     );
     ensure!(bytes <= 16 << 30, "the limit is 16 GiB");
     Ok(bytes as usize)
@@ -109,6 +171,7 @@ fn name(value: impl ValueEnum) -> String {
 }
 
 pub fn bench(options: &Options) -> Result<ExitCode> {
+    options.check()?;
     let ranks @ Ranks { threads, .. } = Ranks::new(options.ranks, options.threads, 2)?;
     if let Some(status) = ranks.launch()? {
         return Ok(status);
@@ -125,6 +188,10 @@ pub fn bench(options: &Options) -> Result<ExitCode> {
 }
 
 fn on_rank(options: &Options, world: &mut Group) -> Result<()> {
+    ensure!(
+        world.size() <= MAX_BF16_RANKS || !options.elements.contains(&Element::Bf16),
+        "sums of bf16 can be checked exactly for at most {MAX_BF16_RANKS} ranks"
+    );
     let memory = if options.memory == Place::Gpu { Memory::Gpu } else { Memory::Host };
     let (mut app, mut clock) = (
         App::new(world, memory)?,
@@ -166,15 +233,7 @@ fn on_rank(options: &Options, world: &mut Group) -> Result<()> {
     ])?;
     let mut cells = Vec::new();
     for &operation in &options.operations {
-        let counts: Vec<_> = match operation.usual_edges() {
-            Some(usual) if options.edges.is_empty() => usual.to_vec(),
-            Some(_) => options.edges.iter().map(|edge| edge.get().into()).collect(),
-            None if operation == Operation::Barrier => vec![0],
-            None => options.sizes.iter().map(|bytes| bytes / size_of::<f32>()).collect(),
-        };
-        for count in counts {
-            let shape =
-                Shape { operation, rank: world.rank(), ranks: world.size(), root: 0, count };
+        for shape @ Shape { count, .. } in options.shapes(operation, world) {
             let measured = measure(options, world, &mut app, &mut clock, shape);
             for cell in
                 measured.with_context(|| format!("{} with a count of {count}", name(operation)))?
@@ -213,25 +272,18 @@ fn measure(
     use Operation::*;
     let on_gpu = app.memory == Memory::Gpu;
     let interfaces = match shape.operation {
-        ExactSum | ExactDot => {
+        operation if operation.is_exact() => {
             return Ok(vec![
                 exact::measure::<f32>(world, app, clock, shape)?,
                 exact::measure::<f64>(world, app, clock, shape)?,
             ]);
         }
-        AllGatherValue | AllToAllValues | BroadcastValue if on_gpu => {
-            bail!("values live in host memory")
-        }
-        AllGatherValue | AllToAllValues | BroadcastValue | Barrier => &[Interface::Own][..],
+        operation if operation.is_on_values() && on_gpu => bail!("values live in host memory"),
+        operation if operation.is_on_values() || operation == Barrier => &[Interface::Own][..],
         Migrate if on_gpu => &[Interface::Buffer],
         _ => &options.interface,
     };
-    let usual = if on_gpu && shape.operation != Barrier {
-        &[Mode::BackToBack, Mode::InUse][..]
-    } else {
-        &[Mode::InUse]
-    };
-    let modes = if options.mode.is_empty() { usual } else { &options.mode };
+    let modes = options.modes(shape.operation);
     let choices =
         interfaces.iter().flat_map(|&interface| modes.iter().map(move |&mode| (interface, mode)));
     choices

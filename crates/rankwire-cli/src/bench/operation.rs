@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::element::Element;
+
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Operation {
@@ -54,6 +56,39 @@ impl Operation {
             _ => None,
         }
     }
+
+    /// Whether it is timed on each type of element. The others only copy, or have their own types.
+    pub fn reduces(self) -> bool {
+        matches!(
+            self,
+            AllReduce
+                | AllReduceInPlace
+                | Reduce
+                | ReduceScatter
+                | Scan
+                | ExclusiveScan
+                | AllReduceStarted
+                | AllReducePlanned
+                | AllReduceBatch
+                | AllReduceArrays
+        )
+    }
+
+    /// Whether its blocks can differ in length.
+    pub fn varies(self) -> bool {
+        matches!(
+            self,
+            AllGatherVarying | GatherVarying | ScatterVarying | AllToAllVarying | Migrate
+        )
+    }
+
+    pub fn is_exact(self) -> bool {
+        matches!(self, ExactSum | ExactDot)
+    }
+
+    pub fn is_on_values(self) -> bool {
+        matches!(self, AllGatherValue | AllToAllValues | BroadcastValue)
+    }
 }
 
 /// One rank's part in an operation.
@@ -63,8 +98,13 @@ pub struct Shape {
     pub rank: usize,
     pub ranks: usize,
     pub root: usize,
-    /// The `f32` elements in a block.
+    pub element: Element,
+    /// The elements in the longest block.
     pub count: usize,
+    /// How many elements into its allocation an array starts.
+    pub offset: usize,
+    /// How many times shorter each rank's blocks are than those of the rank before.
+    pub skew: usize,
 }
 
 impl Shape {
@@ -112,7 +152,7 @@ impl Shape {
         }
     }
 
-    pub fn input_blocks(self) -> usize {
+    fn input_blocks(self) -> usize {
         let addressed = matches!(
             self.operation,
             ReduceScatter
@@ -126,7 +166,7 @@ impl Shape {
         if addressed { self.ranks } else { 1 }
     }
 
-    pub fn output_blocks(self) -> usize {
+    fn output_blocks(self) -> usize {
         let gathers = matches!(
             self.operation,
             AllGather | Gather | AllGatherVarying | GatherVarying | AllGatherValue
@@ -138,6 +178,34 @@ impl Shape {
         } else {
             1
         }
+    }
+
+    /// The length of the block that each rank gives to a gather, or else of those that it gets.
+    pub fn shares(self) -> Vec<usize> {
+        std::iter::successors(Some(self.count), |count| Some(count / self.skew))
+            .take(self.ranks)
+            .collect()
+    }
+
+    pub fn input_len(self) -> usize {
+        let shares = self.shares();
+        if self.input_blocks() > 1 { shares.iter().sum() } else { shares[self.rank] }
+    }
+
+    /// Where this rank's block starts in the inputs that it comes from.
+    pub fn start_in_input(self) -> usize {
+        if self.input_blocks() > 1 { self.shares()[..self.rank].iter().sum() } else { 0 }
+    }
+
+    /// The length of each block of the output.
+    pub fn output_counts(self) -> Vec<usize> {
+        let shares = self.shares();
+        let owner = |block| if self.input_blocks() > 1 { self.rank } else { block };
+        (0..self.output_blocks()).map(|block| shares[owner(block)]).collect()
+    }
+
+    pub fn output_len(self) -> usize {
+        self.output_counts().iter().sum()
     }
 
     /// The ranks whose inputs make up a block of the output.
@@ -161,11 +229,12 @@ impl Shape {
 
     /// The bytes that must move: those of the output blocks that depend on another rank.
     pub fn incoming_bytes(self) -> usize {
-        let foreign = (0..self.output_blocks())
-            .filter(|&block| self.sources(block).any(|source| source != self.rank));
-        foreign.count()
+        let is_foreign = |block| self.sources(block).any(|source| source != self.rank);
+        let blocks = self.output_counts().into_iter().enumerate();
+        let foreign: usize =
+            blocks.filter_map(|(block, count)| is_foreign(block).then_some(count)).sum();
+        foreign
             * (0..self.arrays()).filter(|&array| self.receives(array)).count()
-            * self.count
-            * size_of::<f32>()
+            * self.element.size()
     }
 }

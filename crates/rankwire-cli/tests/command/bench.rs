@@ -19,6 +19,32 @@ fn every_operation_checks_out_as_threads_and_as_processes() {
     }
 }
 
+/// The value of `key` in each cell, on 3 ranks.
+fn column(words: &str, key: &str) -> Vec<serde_json::Value> {
+    let words = format!("bench {words} --ranks 3 --threads --batches 1 --json");
+    cells(rankwire(&words).output().unwrap()).iter().map(|cell| cell[key].clone()).collect()
+}
+
+#[test]
+fn sums_are_timed_on_each_element_and_copies_once() {
+    let words = "all-reduce-arrays,broadcast --elements f64,bf16,i32 --sizes 1006 --interface own";
+    assert_eq!(column(words, "element"), ["f64", "bf16", "i32", "f32"]);
+    let words = "reduce-scatter --elements f64,bf16 --sizes 2,1006 --interface buffer --offset 1";
+    assert_eq!(column(words, "bytes"), [8, 1000, 2, 1006]);
+}
+
+#[test]
+fn arrays_can_start_unaligned() {
+    assert_eq!(column("all-to-all,halo-3d --sizes 44 --edges 3 --offset 3", "offset"), [3; 4]);
+}
+
+#[test]
+fn counts_can_be_skewed_down_to_nothing() {
+    let varying = "all-gather-varying,gather-varying,scatter-varying,all-to-all-varying,migrate";
+    assert_eq!(column(&format!("{varying} --sizes 92 --skew 5 --offset 1"), "skew"), [5; 10]);
+    assert_eq!(column("gather --sizes 92 --skew 5 --interface own", "skew"), [1]);
+}
+
 #[test]
 fn sizes_and_names_are_read_as_people_type_them() {
     let mut command = rankwire("bench All-Reduce --memory HOST --interface own --batches 1 --json");
@@ -30,7 +56,14 @@ fn sizes_and_names_are_read_as_people_type_them() {
 #[test]
 fn bad_input_names_its_cause() {
     for (words, cause) in [
-        ("--sizes 7", "multiple of 4"),
+        ("--sizes 7", "multiple of 2"),
+        ("--elements f8", "f32, f64, bf16, i32"),
+        ("--elements bf16 --ranks 9 --threads", "at most 8 ranks"),
+        ("--offset 1.5", "--offset"),
+        ("--skew 0", "0 is not in 1.."),
+        ("--mode graph", "--mode graph needs --memory gpu"),
+        ("--mode graph --memory gpu --synchronize", "cannot go with --synchronize"),
+        ("--mode overlapped --memory gpu", "none of these operations"),
         ("--sizes lots", "such as 8, 64K"),
         ("--sizes 1T", "the limit is 16 GiB"),
         ("--ranks 0", "0 ranks"),
