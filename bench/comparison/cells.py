@@ -26,6 +26,9 @@ class Cell:
     trip: str
     ranks: int
     bytes: int
+    # As `rankwire bench` takes them.
+    offset: int
+    skew: int
     ours_us: float
     peer: str | None
     peer_us: float | None
@@ -69,6 +72,8 @@ class Cell:
             self.interface,
             self.mode,
             self.element,
+            *[f"offset {self.offset}"] * (self.offset > 0),
+            *[f"skew {self.skew}"] * (self.skew > 1),
             self.trip,
         )
 
@@ -123,7 +128,7 @@ def make_cells(
             limit_us, app_us = (median(r[key] for r in own) for key in ("limit_us", "app_us"))
             # Against buffers, a peer may use registered memory too.
             peers = [
-                (us, name + (" windows" if kind == "buffer" else ""))
+                (us, name + (" windows" if kind == "buffer" and "NCCL" in name else ""))
                 for (name, kind), us in medians.items()
                 if name not in (OURS, FRONT_END) and kind in ("own", interface)
             ]
@@ -134,6 +139,8 @@ def make_cells(
                 *(situation, operation, interface, mode, element, trip),
                 ranks=own[0]["ranks"],
                 bytes=size,
+                offset=own[0]["offset"],
+                skew=own[0]["skew"],
                 ours_us=medians[subject, interface],
                 rust_us=None if subject == OURS else medians[OURS, interface],
                 peer=peer,

@@ -1,18 +1,18 @@
 """Installs and builds rankwire and its peers, and says how to run each."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / ".cache" / "peers"
 SOURCES = ROOT / "bench" / "peers"
+APP = ROOT / "crates" / "rankwire-cli" / "src" / "bench"
 
 LOCAL = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -44,7 +44,7 @@ HOST_PEERS: dict[str, dict[str, dict[str, str]]] = {
 
 @dataclass
 class Contestant:
-    """A command that takes operations, sizes, modes and a number of batches after it."""
+    """A command that takes a file of cases and a number of batches after it."""
 
     name: str
     command: list[str]
@@ -80,7 +80,7 @@ def install(package: str, prefix: Path, **environment: str) -> None:
 
 
 def is_stale(program: Path) -> bool:
-    sources = [*SOURCES.iterdir(), ROOT / "crates/rankwire-cli/src/bench/app.cu"]
+    sources = [*SOURCES.iterdir(), APP / "app.cu", APP / "pattern.h"]
     return not program.exists() or any(s.stat().st_mtime > program.stat().st_mtime for s in sources)
 
 
@@ -96,16 +96,19 @@ def build_host_peer(package: str) -> tuple[Path, Path]:
     return prefix, program
 
 
-def host_peers(ranks: int) -> Iterator[Contestant]:
+def host_peers(ranks: int, only: str = "") -> Iterator[Contestant]:
+    """An MPI is installed and built for only if one of its names matches `only`."""
     crowded = ranks > len(os.sched_getaffinity(0))
     for package, settings in HOST_PEERS.items():
-        prefix, program = build_host_peer(package)
-        launch = [str(prefix / "bin" / "mpiexec"), "-n", str(ranks)]
-        launch += ["--bind-to", "none" if crowded else "core"]
-        if package.startswith("openmpi") and crowded:
-            launch += ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
         for label, environment in settings.items():
             name = package.replace("=", " ") + label
+            if not re.search(only, name):
+                continue
+            prefix, program = build_host_peer(package)
+            launch = [str(prefix / "bin" / "mpiexec"), "-n", str(ranks)]
+            launch += ["--bind-to", "none" if crowded else "core"]
+            if package.startswith("openmpi") and crowded:
+                launch += ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
             yield Contestant(name, [*launch, str(program)], LOCAL | environment)
 
 
@@ -122,51 +125,3 @@ def on_two_hosts(package: str, ranks: int, ours: Contestant) -> list[Contestant]
         Contestant(ours.name, [*launch, *ours.command, "--link=wire"], environment),
         Contestant(package.replace("=", " "), [*launch, str(program)], environment),
     ]
-
-
-def gpu_peers(ranks: int, threads: bool, prefix: Path | None) -> Iterator[Contestant]:
-    """`prefix` holds a CUDA-aware Open MPI, with NCCL in its folder nccl/."""
-    if prefix is None:
-        prefix = CACHE / "gpu"
-        install("openmpi=5", prefix, CONDA_OVERRIDE_CUDA="13.0")
-        if not (prefix / "nccl").exists():
-            wheels = prefix / "wheels"
-            run(sys.executable, "-m", "pip", "install", "-qt", wheels, "nvidia-nccl-cu13>=2.30")
-            (wheels / "nvidia" / "nccl").rename(prefix / "nccl")
-    program = prefix / "bin" / "peer"
-    if is_stale(program):
-        flags = ["-std=c++20", "-O3", "-arch=native", "-l:libnccl.so.2", "-lmpi"]
-        for folder in (prefix, prefix / "nccl"):
-            flags += [f"-I{folder}/include", f"-L{folder}/lib", f"-Xlinker=-rpath={folder}/lib"]
-        run("nvcc", SOURCES / "gpu.cu", *flags, "-o", program)
-
-    launch = [str(prefix / "bin" / "mpiexec"), "-n", str(ranks), "--bind-to", "none", str(program)]
-    common = LOCAL | {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
-    common |= {"OMPI_MCA_opal_cuda_support": "true", "OMPI_MCA_btl": "self,sm"}
-    nccl = [str(program), "nccl", str(ranks)] if threads else [*launch, "nccl", "1"]
-    yield Contestant("NCCL", nccl, common | {"PEER_WINDOWS": "1"})
-    for blocks in ("32", "60"):
-        setting = {"NCCL_MIN_CTAS": blocks, "NCCL_MAX_CTAS": blocks}
-        # Sends and receives have their own count.
-        setting |= {"NCCL_MIN_P2P_NCHANNELS": "32", "NCCL_NCHANNELS_PER_NET_PEER": "32"}
-        yield Contestant(f"NCCL {blocks} CTAs", nccl, common | setting)
-    if not threads:
-        mpi = [*launch, "mpi", "1"]
-        yield Contestant("openmpi 5 UCX", mpi, common | UCX | {"UCX_TLS": "self,sm,cuda"})
-        smcuda = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,smcuda"}
-        yield Contestant("openmpi 5 smcuda", mpi, common | smcuda)
-
-
-@contextmanager
-def private_mps() -> Iterator[dict[str, str]]:
-    """Runs an MPS daemon that only programs with the yielded environment can reach."""
-    with tempfile.TemporaryDirectory() as pipes, tempfile.TemporaryDirectory() as logs:
-        environment = {"CUDA_MPS_PIPE_DIRECTORY": pipes, "CUDA_MPS_LOG_DIRECTORY": logs}
-        run("nvidia-cuda-mps-control", "-d", **environment)
-        try:
-            yield environment
-        finally:
-            control = ["nvidia-cuda-mps-control"]
-            subprocess.run(
-                control, check=False, input=b"quit\n", env=os.environ | environment, timeout=60
-            )

@@ -2,32 +2,28 @@
 
 import argparse
 import json
-import os
 import re
-import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
 from random import Random
 
 from .cells import ENOUGH, FRONT_END, OURS, Cell, Record, make_cells, print_gaps, print_table
-from .contestants import (
-    Contestant,
-    build_rankwire,
-    gpu_peers,
-    host_peers,
-    on_two_hosts,
-    private_mps,
-)
+from .contestants import Contestant, build_rankwire, host_peers, on_two_hosts
 from .front_end import FrontEnd, Setting
+from .gpu import gpu_peers, nvshmem, private_mps
+from .turns import Turns, Venue
 
 SIZES = {"host": "8,1K,64K,1M,64M", "gpu": "16,64K,1M,16M,256M"}
 SITUATIONS = {"host": "processes", "gpu": "threads,processes,mps"}
 TWO_HOSTS = {"hosts-openmpi": "openmpi=5", "hosts-mpich": "mpich=5"}
 ALLOWED = {"host": ["threads", "processes", *TWO_HOSTS], "gpu": ["threads", "processes", "mps"]}
-MODES = {"host": "in-use", "gpu": "back-to-back,in-use"}
+MODES = {"host": "in-use", "gpu": "back-to-back,in-use,graph,overlapped"}
+# All that the other front ends are timed with.
+PLAIN: dict[str, object] = {"elements": "f32", "offset": 0, "skew": 1}
+PLAIN_MODES = {"host": "in-use", "gpu": "back-to-back,in-use"}
 # Each but the first has a module named through_ and this.
 FRONT_ENDS = ["rust", "c", "python", "torch", "preload"]
 OPERATIONS = "barrier,broadcast,all-reduce,all-reduce-in-place"
@@ -55,19 +51,23 @@ def counts(text: str) -> list[int]:
     return numbers
 
 
-def defaults(memory: str, quick: bool, seed: int | None) -> dict[str, object]:
-    chosen: dict[str, object] = {"operations": OPERATIONS, "rounds": 3, "only": ""}
-    chosen |= {"sizes": SIZES[memory], "modes": MODES[memory], "situations": SITUATIONS[memory]}
+def defaults(memory: str, quick: bool, seed: int | None, from_rust: bool) -> dict[str, object]:
+    chosen = PLAIN | {"operations": OPERATIONS, "rounds": 3, "only": ""}
+    chosen |= {"sizes": SIZES[memory], "situations": SITUATIONS[memory]}
+    chosen["modes"] = (MODES if from_rust and not quick else PLAIN_MODES)[memory]
     if quick:
         chosen |= QUICK | QUICK_ON[memory]
     if seed is not None:
         draw = Random(seed)
         # One from each range of lengths, which are 16 times apart.
         lengths = [
-            draw.randrange(16**power, 16 ** (power + 1)) | 1 for power in range(5 if quick else 6)
+            draw.randrange(16**power, 16 ** (power + 1)) for power in range(5 if quick else 6)
         ]
-        chosen["sizes"] = ",".join(str(4 * length) for length in lengths)
+        # These bits make an odd number of elements of 2, 4 and 8 bytes alike.
+        chosen["sizes"] = ",".join(str(4 * length | 0b1110) for length in lengths)
         chosen["edges"] = f"{draw.randrange(9, 20, 2)},{draw.randrange(21, 40, 2)}"
+        if from_rust:
+            chosen |= {"offset": draw.randrange(1, 16, 2), "skew": draw.randrange(2, 10)}
     return chosen
 
 
@@ -78,10 +78,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--front-end", type=str.lower, choices=FRONT_ENDS, default="rust")
     add("--ranks", type=counts, default=[2], help="one or more, as in 2,3,4,8 (default: 2)")
     add("--operations", help=f"all, or as for rankwire bench (default: {OPERATIONS})")
-    add("--seed", type=int, help="draw odd sizes and edges, which nothing has been tuned for")
+    add("--seed", type=int, help="draw odd sizes and edges, an offset and a skew")
     add("--quick", action="store_true", help="one round of the main calls and the fastest peers")
     add("--sizes", help=f"as for rankwire bench (default: {SIZES})")
     add("--edges", help="as for rankwire bench")
+    add("--elements", help="for sums: any of f32,f64,bf16,i32 (default: f32)")
+    add("--offset", type=int, help="as for rankwire bench")
+    add("--skew", type=int, help="as for rankwire bench")
     add("--modes", help=f"as for rankwire bench (default: {MODES})")
     add("--situations", help=f"of {ALLOWED} (default: {SITUATIONS})")
     add("--fixed-root", action="store_true", help="as for rankwire bench")
@@ -93,16 +96,24 @@ def parse_arguments() -> argparse.Namespace:
     add("--gpu-peers", type=Path, help="a prefix with CUDA-aware Open MPI, and NCCL in nccl/")
     add("--json", action="store_true", help="print a list with an object for each cell")
     arguments = parser.parse_args()
-    if arguments.front_end != "rust":
+    from_rust = arguments.front_end == "rust"
+    if not from_rust:
         apart = {"host": ["processes"], "gpu": ["processes", "mps"]}[arguments.memory]
         arguments.situations = arguments.situations or ",".join(apart)
         if not set(arguments.situations.lower().replace(" ", "").split(",")) <= set(apart):
             parser.error(f"the situations for a front end are {', '.join(apart)}")
-    for name, value in defaults(arguments.memory, arguments.quick, arguments.seed).items():
+    usual = defaults(arguments.memory, arguments.quick, arguments.seed, from_rust)
+    for name, value in usual.items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, value)
-    for name in ("operations", "modes", "situations"):
+    for name in ("operations", "elements", "modes", "situations"):
         setattr(arguments, name, getattr(arguments, name).lower().replace(" ", ""))
+    if not from_rust:
+        for name, value in PLAIN.items():
+            if getattr(arguments, name) != value:
+                parser.error(f"a front end is timed only with --{name} {value}")
+        if not set(arguments.modes.split(",")) <= set(PLAIN_MODES["gpu"].split(",")):
+            parser.error(f"the modes for a front end are {PLAIN_MODES['gpu']}")
     if arguments.operations == "all":
         arguments.operations = ALL_OPERATIONS
     allowed = ALLOWED[arguments.memory]
@@ -115,38 +126,12 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def take_turn(contestant: Contestant, words: list[str], timeout: float) -> list[Record]:
-    """A peer that fails or hangs keeps the cells that it finished."""
-    print(f"  {contestant.name}", file=sys.stderr)
-    command = ["timeout", "--kill-after=5", str(timeout), *contestant.command, *words]
-    environment = os.environ | contestant.environment
-    done = subprocess.run(command, check=False, env=environment, stdout=subprocess.PIPE, text=True)
-    if done.returncode != 0:
-        problem = f"{contestant.name} ended with status {done.returncode}"
-        if contestant.name in (OURS, FRONT_END):
-            sys.exit(problem)
-        print(f"  {problem}", file=sys.stderr)
-    if contestant.name == OURS:
-        records = json.loads(done.stdout)
-    else:
-        records = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    return [r | {"name": f"{contestant.name} {r.get('variant', '')}".strip()} for r in records]
-
-
-def what_was_timed(records: list[Record]) -> tuple[str, str]:
-    """The operations and the sizes, as peers take them. A halo is named with its edge."""
-    ours = [r for r in records if r["name"] == OURS]
-    names = (f"{r['operation']}:{r['edge']}" if r["edge"] else r["operation"] for r in ours)
-    sizes = sorted({r["bytes"] for r in ours if not r["edge"]} - {0}) or [0]
-    return ",".join(dict.fromkeys(names)), ",".join(map(str, sizes))
-
-
 def compare(
     arguments: argparse.Namespace, rankwire: Path, situation: str, ranks: int
 ) -> list[Cell]:
     threads = situation == "threads"
     command = [str(rankwire), "bench", arguments.operations, "--json", f"--ranks={ranks}"]
-    command += [f"--memory={arguments.memory}", f"--sizes={arguments.sizes}"]
+    command += [f"--{name}={getattr(arguments, name)}" for name in ("memory", "sizes", *PLAIN)]
     command += [f"--mode={arguments.modes}", f"--batches={ENOUGH}", *["--threads"] * threads]
     command += ["--fixed-root"] * arguments.fixed_root
     command += [f"--edges={arguments.edges}"] if arguments.edges else []
@@ -162,25 +147,22 @@ def compare(
     elif situation in TWO_HOSTS:
         ours, *peers = on_two_hosts(TWO_HOSTS[situation], ranks, ours)
     elif arguments.memory == "host":
-        peers = list(host_peers(ranks))
+        peers = list(host_peers(ranks, arguments.only))
     else:
         peers = list(gpu_peers(ranks, threads, arguments.gpu_peers))
+        peers += nvshmem(ranks, situation, arguments.gpu_peers, arguments.only)
     chosen = [p for p in peers if re.search(arguments.only, p.name)]
     if front:
         chosen.insert(0, replace(front.contestant(setting), name=FRONT_END))
+    if arguments.fixed_root:
+        for peer in chosen:
+            peer.environment = peer.environment | {"PEER_FIXED_ROOT": "1"}
     records: list[Record] = []
-    with ExitStack() as stack:
-        environment = stack.enter_context(private_mps()) if situation == "mps" else {}
-        if arguments.fixed_root:
-            environment = environment | {"PEER_FIXED_ROOT": "1"}
-        for contestant in (ours, *chosen):
-            contestant.environment = contestant.environment | environment
-        for turn in range(arguments.rounds):
-            print(f"{situation}, round {turn + 1} of {arguments.rounds}", file=sys.stderr)
-            records += take_turn(ours, [], arguments.timeout)
-            words = [*what_was_timed(records), arguments.modes, str(ENOUGH)]
-            for peer in chosen:
-                records += take_turn(peer, words, arguments.timeout)
+    venue: Venue = private_mps if situation == "mps" else lambda: nullcontext({})
+    with Turns(venue, arguments.timeout) as turns:
+        for number in range(arguments.rounds):
+            print(f"{situation}, round {number + 1} of {arguments.rounds}", file=sys.stderr)
+            records += turns.round(ours, chosen)
     # Python cannot time the trip of a cache line.
     probes = not (front and front.peers)
     by_trip = arguments.memory == "host" and situation not in TWO_HOSTS and probes
@@ -202,7 +184,8 @@ def main() -> None:
         for cell in compare(arguments, rankwire, situation, ranks)
     ]
     if arguments.json:
-        print(json.dumps([asdict(cell) for cell in cells], indent=1))
+        objects = [asdict(cell) | {"ratio": cell.ratio, "verdict": cell.verdict} for cell in cells]
+        print(json.dumps(objects, indent=1))
     else:
         print("Times are µs per call, and include the application's own work.")
         print_table(cells)

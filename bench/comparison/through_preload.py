@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from .cells import Cell
-from .contestants import CACHE, ROOT, Contestant, gpu_peers, host_peers, run
+from .contestants import CACHE, ROOT, Contestant, host_peers, run
 from .front_end import FrontEnd, Setting
+from .gpu import gpu_peers
 
 LIBRARY = "librankwire_preload.so"
 

@@ -1,5 +1,5 @@
 // NCCL and CUDA-aware MPI on GPU memory.
-// Usage: [mpiexec -n N] gpu LIBRARY THREADS OPERATIONS SIZES MODES BATCHES
+// Usage: [mpiexec -n N] gpu LIBRARY THREADS CASES BATCHES
 // LIBRARY is nccl or mpi. With THREADS above 1, the ranks are threads and MPI is not used.
 
 #include <nccl.h>
@@ -7,18 +7,8 @@
 #include <barrier>
 #include <cstring>
 
-#include "../../crates/rankwire-cli/src/bench/app.cu"
+#include "gpu_app.cuh"
 #include "mpi_calls.h"
-
-#define MUST(call)                                                   \
-    if (int status = (call)) {                                       \
-        fprintf(stderr, "%s failed with code %d\n", #call, status); \
-        _Exit(1);                                                    \
-    }
-
-__global__ void add_to(float* target, const float* source, size_t count) {
-    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) target[i] += source[i];
-}
 
 struct Faces {
     Face all[8];
@@ -38,75 +28,6 @@ template <bool PACKS> __global__ void move_faces(const __grid_constant__ Faces f
     else *ghost = *packed;
 }
 
-void choose_gpu(int rank, int ranks) {
-    int gpus;
-    MUST(cudaGetDeviceCount(&gpus));
-    MUST(cudaSetDevice(rank * std::min(gpus, ranks) / ranks));
-}
-
-struct GpuApp {
-    cudaStream_t stream, side;
-    cudaEvent_t event;
-    unsigned* flag;
-    // Arrays are cut from one allocation: freeing memory deadlocks threads that share a GPU in NCCL.
-    char* pool = nullptr;
-    size_t used = 0, capacity = 0;
-    // MPI knows nothing of streams.
-    bool blocking = false;
-
-    explicit GpuApp(int rank, int ranks) {
-        choose_gpu(rank, ranks);
-        for (auto each : {&stream, &side}) MUST(cudaStreamCreateWithFlags(each, cudaStreamNonBlocking));
-        MUST(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-        MUST(cudaMalloc(&flag, 256));
-        MUST(cudaMemset(flag, 0, 256));
-        // So does loading a kernel at its first launch.
-        fill({}), check({}), mark({}, true), add(nullptr, nullptr, 0);
-        move_faces<true><<<1, 1, 0, stream>>>({}), move_faces<false><<<1, 1, 0, stream>>>({}), synchronize();
-    }
-
-    static unsigned blocks(size_t count) { return std::clamp<size_t>((count + 2047) / 2048, 1, 4096); }
-    float* allocate(size_t count) {
-        size_t start = std::exchange(used, used + (count * sizeof(float) + 4095) / 4096 * 4096);
-        MUST(used > capacity);
-        return (float*)(pool + start);
-    }
-    void release() { used = 0; }
-    void synchronize() { MUST(cudaStreamSynchronize(stream)); }
-    void fill(Pattern p) { ::fill<<<blocks(p.count), 256, 0, stream>>>(p); }
-    void check(Pattern p) { p.wrong = flag, ::check<<<blocks(p.count), 256, 0, stream>>>(p); }
-
-    void mark(Marks m, bool checks) { m.wrong = checks ? flag : nullptr, ::mark<<<blocks(8 * m.count), 256, 0, stream>>>(m); }
-
-    void upload(void* target, const void* source, size_t bytes) {
-        MUST(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream));
-        synchronize();
-    }
-
-    void add(float* target, const float* source, size_t count) {
-        add_to<<<blocks(count), 256, 0, stream>>>(target, source, count);
-        if (blocking) synchronize();
-    }
-
-    void copy(float* target, const float* source, size_t count) {
-        MUST(cudaMemcpyAsync(target, source, count * sizeof(float), cudaMemcpyDeviceToDevice, stream));
-    }
-
-    void follow(cudaStream_t later, cudaStream_t earlier) {
-        MUST(cudaEventRecord(event, earlier));
-        MUST(cudaStreamWaitEvent(later, event));
-    }
-
-    bool wrong() {
-        unsigned found;
-        synchronize();
-        MUST(cudaMemcpyAsync(&found, flag, sizeof found, cudaMemcpyDeviceToHost, stream));
-        MUST(cudaMemsetAsync(flag, 0, sizeof found, stream));
-        synchronize();
-        return found != 0;
-    }
-};
-
 struct ThreadWorld {
     int rank, ranks;
     std::atomic<unsigned long>* ball;
@@ -123,31 +44,44 @@ struct ThreadWorld {
     }
 };
 
+ncclDataType_t nccl_type(Element element) {
+    return element == Element::F32 ? ncclFloat : element == Element::F64 ? ncclDouble : element == Element::I32 ? ncclInt32 : ncclBfloat16;
+}
+
 Call nccl_call(GpuApp& app, ncclComm_t all, const Shape& shape, const Operands& operands) {
-    const cudaStream_t stream = app.stream;
-    const ncclDataType_t real = ncclFloat;
-    auto sum = [=](const float* in, float* out, size_t count, cudaStream_t on) { MUST(ncclAllReduce(in, out, count, real, ncclSum, all, on)); };
-    if (shape.is({"barrier"})) return [=, word = app.allocate(1)](int root) { sum(word, word, 1, stream); };
-    float *in = operands.inputs[0], *out = operands.outputs[0], *second = operands.outputs.back();
+    const cudaStream_t stream = app.main;
+    const ncclDataType_t type = nccl_type(shape.element);
+    // Only sums are ever made on the side stream.
+    auto sum = [=, &app](const void* in, void* out, size_t count) { MUST(ncclAllReduce(in, out, count, type, ncclSum, all, app.stream)); };
+    if (shape.is({"barrier"})) return [=, word = app.allocate(sizeof(float))](int root) { sum(word, word, 1); };
+    char *in = operands.inputs[0], *out = operands.outputs[0], *second = operands.outputs.back();
     size_t n = shape.count;
 
-    if (shape.is({"broadcast"})) return [=](int root) { MUST(ncclBroadcast(out, out, n, real, root, all, stream)); };
-    if (shape.is({"all-reduce", "all-reduce-in-place"})) return [=](int root) { sum(in, out, n, stream); };
-    if (shape.is({"reduce"})) return [=](int root) { MUST(ncclReduce(in, out, n, real, ncclSum, root, all, stream)); };
-    if (shape.is({"reduce-scatter"})) return [=](int root) { MUST(ncclReduceScatter(in, out, n, real, ncclSum, all, stream)); };
-    if (shape.is({"all-gather"})) return [=](int root) { MUST(ncclAllGather(in, out, n, real, all, stream)); };
-    if (shape.is({"gather"})) return [=](int root) { MUST(ncclGather(in, out, n, real, root, all, stream)); };
-    if (shape.is({"scatter"})) return [=](int root) { MUST(ncclScatter(in, out, n, real, root, all, stream)); };
-    if (shape.is({"all-to-all"})) return [=](int root) { MUST(ncclAlltoAll(in, out, n, real, all, stream)); };
+    if (shape.is({"broadcast"})) return [=](int root) { MUST(ncclBroadcast(out, out, n, type, root, all, stream)); };
+    if (shape.is({"all-reduce", "all-reduce-in-place"})) return [=](int root) { sum(in, out, n); };
+    if (shape.is({"reduce"})) return [=](int root) { MUST(ncclReduce(in, out, n, type, ncclSum, root, all, stream)); };
+    if (shape.is({"reduce-scatter"})) return [=](int root) { MUST(ncclReduceScatter(in, out, n, type, ncclSum, all, stream)); };
+    if (shape.is({"all-gather"})) return [=](int root) { MUST(ncclAllGather(in, out, n, type, all, stream)); };
+    if (shape.is({"gather"})) return [=](int root) { MUST(ncclGather(in, out, n, type, root, all, stream)); };
+    if (shape.is({"scatter"})) return [=](int root) { MUST(ncclScatter(in, out, n, type, root, all, stream)); };
+    if (shape.is({"all-to-all"})) return [=](int root) { MUST(ncclAlltoAll(in, out, n, type, all, stream)); };
     // NCCL cannot tell a host the counts, so for a migration it is given them for free.
     if (shape.is({"all-gather-varying", "gather-varying", "scatter-varying", "all-to-all-varying", "migrate"})) {
-        bool to_root = shape.gathers(), from_root = shape.scatters();
-        return [=, rank = shape.rank, ranks = shape.ranks, step = shape.input_blocks() > 1 ? n : 0](int root) {
+        struct Blocks {
+            char *sent, *received;
+            size_t sent_count, received_count;
+        };
+        std::vector<Blocks> peers;
+        for (int peer = 0; peer < shape.ranks; peer++)
+            peers.push_back({in + shape.bytes(shape.input_start(peer)), out + shape.bytes(shape.output_start(shape.scatters() ? 0 : peer)),
+                             shape.count_between(shape.rank, peer), shape.count_between(peer, shape.rank)});
+        return [=, rank = shape.rank, to_root = shape.gathers(), from_root = shape.scatters()](int root) {
             auto linked = [=](int from, int to) { return (!from_root || from == root) && (!to_root || to == root); };
             MUST(ncclGroupStart());
-            for (int peer = 0; peer < ranks; peer++) {
-                if (linked(rank, peer)) MUST(ncclSend(in + peer * step, n, real, peer, all, stream));
-                if (linked(peer, rank)) MUST(ncclRecv(out + (from_root ? 0 : peer * n), n, real, peer, all, stream));
+            for (int peer = 0; peer < int(peers.size()); peer++) {
+                auto [sent, received, sent_count, received_count] = peers[peer];
+                if (linked(rank, peer) && sent_count > 0) MUST(ncclSend(sent, sent_count, type, peer, all, stream));
+                if (linked(peer, rank) && received_count > 0) MUST(ncclRecv(received, received_count, type, peer, all, stream));
             }
             MUST(ncclGroupEnd());
         };
@@ -155,34 +89,34 @@ Call nccl_call(GpuApp& app, ncclComm_t all, const Shape& shape, const Operands& 
     if (shape.is({"send-receive", "channel"}))
         return [=](int root) {
             MUST(ncclGroupStart());
-            MUST(ncclSend(in, n, real, shape.next(), all, stream));
-            MUST(ncclRecv(out, n, real, shape.previous(), all, stream));
+            MUST(ncclSend(in, n, type, shape.next(), all, stream));
+            MUST(ncclRecv(out, n, type, shape.previous(), all, stream));
             MUST(ncclGroupEnd());
         };
     if (shape.is({"all-reduce-started", "all-reduce-planned"}))
-        return [=, &app](int root) { app.follow(app.side, stream), sum(in, out, n, app.side), app.follow(stream, app.side); };
+        return [=, &app](int root) { app.aside([&] { sum(in, out, n); }, false); };
     if (shape.is({"all-reduce-batch"}))
         return [=](int root) {
             MUST(ncclGroupStart());
-            for (size_t i = 0; i < operands.inputs.size(); i++) sum(operands.inputs[i], operands.outputs[i], n, stream);
+            for (size_t i = 0; i < operands.inputs.size(); i++) sum(operands.inputs[i], operands.outputs[i], n);
             MUST(ncclGroupEnd());
         };
-    if (shape.is({"all-reduce-arrays"})) return [=, &app](int root) { app.add(out, second, n), sum(out, out, n, stream), app.copy(second, out, n); };
+    if (shape.is({"all-reduce-arrays"})) return [=, &app](int root) { app.add(shape.element, out, second, n), sum(out, out, n), app.copy(second, out, shape.bytes(n)); };
     if (shape.is({"broadcast-arrays"}))
         return [=, &app](int root) {
-            MUST(ncclBroadcast(out, out, n, real, root, all, stream));
-            app.copy(second, out, n);
+            MUST(ncclBroadcast(out, out, n, type, root, all, stream));
+            app.copy(second, out, shape.bytes(n));
         };
     return {};
 }
 
 // A pack kernel and an unpack kernel around what `connect` makes of the packed faces and their target.
 template <typename Connect> Call hand_packed(GpuApp& app, const Halo& halo, double* array, const unsigned* sources, Connect connect) {
-    Faces outgoing{{}, array, (double*)app.allocate(2 * halo.ghost_count), halo.indexed ? sources : nullptr};
+    Faces outgoing{{}, array, (double*)app.allocate(halo.ghost_count * sizeof(double)), halo.indexed ? sources : nullptr};
     std::copy(halo.faces.begin(), halo.faces.end(), outgoing.all);
     Faces incoming = outgoing;
     // Indexed ghosts lie end to end, and need no unpacking.
-    incoming.packed = halo.indexed ? array + halo.faces[0].target : (double*)app.allocate(2 * halo.ghost_count);
+    incoming.packed = halo.indexed ? array + halo.faces[0].target : (double*)app.allocate(halo.ghost_count * sizeof(double));
     dim3 blocks((halo.faces[0].count + 255) / 256, halo.faces.size());
     return [=, &app, &halo, send = connect(outgoing.packed, incoming.packed)](int) {
         move_faces<true><<<blocks, 256, 0, app.stream>>>(outgoing);
@@ -193,12 +127,14 @@ template <typename Connect> Call hand_packed(GpuApp& app, const Halo& halo, doub
 
 template <typename World> void run(World& world, bool nccl, ncclUniqueId id, char** arguments) {
     GpuApp app(world.rank, world.ranks);
+    // As for the app's kernels, a first launch among waiting ones could deadlock.
+    move_faces<true><<<1, 1, 0, app.stream>>>({}), move_faces<false><<<1, 1, 0, app.stream>>>({}), app.synchronize();
     Harness harness(app, world, arguments);
-    // The least is enough for halos with the usual edges.
-    size_t bytes = std::max<size_t>(512 << 20, (std::stoul(harness.sizes.back()) + 4096) * std::max(8, 2 * world.ranks));
+    size_t bytes = pool_bytes(harness.cases, world.ranks);
     MUST(cudaMalloc(&app.pool, app.capacity = bytes));
     if (!nccl) {
         app.blocking = true;
+        std::erase_if(harness.cases, [](auto& each) { return each.mode == "graph" || each.mode == "overlapped"; });
         harness.run_halos("own", "by hand", [&](auto& halo, double* array, unsigned* sources) {
             return hand_packed(app, halo, array, sources, [&](double* packed, double* arrived) {
                 return [&app, requests = mpi_faces(halo, packed, arrived)] { app.synchronize(), requests.run(); };
@@ -230,6 +166,10 @@ template <typename World> void run(World& world, bool nccl, ncclUniqueId id, cha
     harness.run_halos("own", "by hand", plan);
     if (getenv("PEER_WINDOWS")) {
         ncclWindow_t window;
+        // Between the barriers no kernel waits, so that freeing is safe.
+        world.barrier();
+        MUST(cudaFree(app.pool));
+        world.barrier();
         MUST(ncclMemAlloc((void**)&app.pool, bytes));
         MUST(ncclCommWindowRegister(all, app.pool, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
         world.barrier();

@@ -1,8 +1,9 @@
 // Times a peer library the way `rankwire bench` times rankwire, and prints a JSON line for each cell.
 //
-// An App gives allocate, release, upload, fill, check, mark, synchronize and wrong.
-// A World gives rank, ranks,
-// barrier, max and a word that ranks 0 and 1 share, or null if there are several hosts.
+// An App gives allocate, release, upload, fill, check, mark, synchronize and wrong. For graphs and
+// overlap it gives capture and aside, and it may give hand_over_arrays, to go before a call in use.
+// A World gives rank, ranks, barrier, max and a word that ranks 0 and 1 share, or null if there are
+// several hosts.
 #pragma once
 
 #include <atomic>
@@ -11,6 +12,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <functional>
+#include <map>
 #include <sstream>
 #include <thread>
 #include <vector>
@@ -19,22 +21,17 @@
 #include "shape.h"
 
 constexpr double BATCH_SECONDS = 0.008;
-// A peer that needs this long for a call is not tried on the next, larger size.
+// A peer that needs this long for a call is not tried on larger sizes.
 constexpr double HOPELESS_SECONDS = 0.035;
+// As in crates/rankwire-cli/src/bench/mode.rs.
+constexpr size_t CALLS_IN_GRAPH = 8;
 
 struct Operands {
-    std::vector<float*> inputs, outputs;
+    std::vector<char*> inputs, outputs;
 };
 
 // It is given the root. Empty if the peer has no such operation.
 using Call = std::function<void(int)>;
-
-inline std::vector<std::string> split(const char* list) {
-    std::vector<std::string> words;
-    std::istringstream stream(list);
-    for (std::string word; std::getline(stream, word, ',');) words.push_back(word);
-    return words;
-}
 
 inline double now() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -54,41 +51,49 @@ inline double link_count(const std::string& unit) {
 // Fills the inputs, makes the call and checks the outputs.
 template <typename App> struct Step {
     int root;
+    // The bits of a step's number that are added to its inputs.
+    size_t step_mask;
     std::vector<Pattern> fills;
     std::vector<std::pair<Pattern, float>> checks;
 
     Step(const Shape& shape, const Operands& operands, float ripple) : root(shape.root) {
+        // As in crates/rankwire-cli/src/bench/element.rs.
+        unsigned period = shape.element == Element::BF16 ? 7 : 251;
+        step_mask = shape.element == Element::BF16 ? 3 : 63;
         for (int array = 0; array < shape.arrays(); array++) {
-            if (shape.sends(array))
-                fills.push_back({operands.inputs[array], shape.count * shape.input_blocks(), nullptr, shape.rank + 1.0f, ripple, 0});
+            if (shape.sends(array) && shape.input_len() > 0)
+                fills.push_back({operands.inputs[array], shape.input_len(), nullptr, shape.rank + 1.0f, ripple, 0, period, shape.element});
             for (int block = 0; shape.receives(array) && block < shape.output_blocks(); block++) {
                 auto [first, end] = shape.sources(block);
                 float terms = (end - first) * shape.summed_arrays(), value = terms * (first + end + 1) / 2;
-                size_t phase = shape.input_blocks() > 1 ? shape.rank * shape.count : 0;
-                checks.push_back({{operands.outputs[array] + block * shape.count, shape.count, nullptr, value, ripple * terms, phase}, terms});
+                char* data = operands.outputs[array] + shape.bytes(shape.output_start(block));
+                if (size_t count = shape.count_between(block, shape.rank))
+                    checks.push_back({{data, count, nullptr, value, ripple * terms, shape.input_start(shape.rank), period, shape.element}, terms});
             }
         }
     }
 
     void operator()(App& app, size_t number, const Call& call) const {
-        float base = number % 64;
+        float base = int(number & step_mask);
         for (Pattern pattern : fills) pattern.value += base, app.fill(pattern);
+        if constexpr (requires { app.hand_over_arrays(); })
+            if (fills.size() + checks.size() > 0) app.hand_over_arrays();
         call(root);
         for (auto [pattern, terms] : checks) pattern.value += base * terms, app.check(pattern);
     }
 };
 
 template <typename App, typename World> struct Harness {
+    static constexpr bool HAS_STREAMS = requires(App app) { app.side; };
+
     App& app;
     World& world;
-    std::vector<std::string> operations, sizes, modes;
+    std::vector<Case> cases;
     int batches;
     unsigned long strokes = 0;
 
-    // The arguments are lists of operations, sizes and modes, then a number of batches.
-    Harness(App& app, World& world, char** arguments)
-        : app(app), world(world), operations(split(arguments[0])), sizes(split(arguments[1])), modes(split(arguments[2])),
-          batches(atoi(arguments[3])) {}
+    // The arguments are a file of cases, and a number of batches.
+    Harness(App& app, World& world, char** arguments) : app(app), world(world), cases(read_cases(arguments[0])), batches(atoi(arguments[1])) {}
 
     double trip_ns() {
         constexpr unsigned long STROKES = 1000;
@@ -103,17 +108,17 @@ template <typename App, typename World> struct Harness {
         return (now() - start) * 1e9 / STROKES;
     }
 
-    // Gives the batches as JSON, and sets `seconds` to the last one's time for a step.
-    template <typename F> std::string time(double& seconds, F step) {
+    // Gives the batches as JSON, and sets `seconds` to the last one's time for each of the `calls` in a step.
+    template <typename F> std::string time(double& seconds, size_t calls, F step) {
         auto run = [&](size_t steps) {
             world.barrier();
             double start = now();
             for (size_t number = 0; number < steps; number++) step(number);
             app.synchronize();
-            return seconds = world.max((now() - start) / steps);
+            return seconds = world.max((now() - start) / (steps * calls));
         };
         size_t steps = 2;
-        for (int trial = 0; trial < 2; trial++) steps = std::clamp<size_t>(BATCH_SECONDS / run(steps), 2, 200000);
+        for (int trial = 0; trial < 2; trial++) steps = std::clamp<size_t>(BATCH_SECONDS / run(steps) / calls, 2, 200000);
         std::ostringstream json;
         double before = trip_ns();
         for (int batch = 0; batch < batches; batch++) {
@@ -125,40 +130,67 @@ template <typename App, typename World> struct Harness {
         return json.str();
     }
 
-    // Times `step` in each mode, between two checks. Gives the slowest time for a step.
-    template <typename F, typename Check>
-    double report(const std::string& operation, size_t bytes, const char* element, const char* interface, const char* variant, F step, Check check) {
-        double slowest = 0, seconds;
-        for (auto& mode : modes) {
-            check(1);
-            std::string timed = mode == "in-use" ? time(seconds, [&](size_t number) { step(number, true); })
-                                                 : time(seconds, [&](size_t number) { step(number, false); });
-            check(2);
-            slowest = std::max(slowest, seconds);
-            if (world.max(app.wrong()) != 0) {
-                fprintf(stderr, "%s of %zu bytes gave a wrong result\n", operation.c_str(), bytes);
-            } else if (world.rank == 0) {
-                printf("{\"operation\":\"%s\",\"bytes\":%zu,\"element\":\"%s\",\"interface\":\"%s\",\"variant\":\"%s\",\"mode\":\"%s\",\"batches\":[%s]}\n",
-                       operation.c_str(), bytes, element, interface, variant, mode.c_str(), timed.c_str());
-                fflush(stdout);
-            }
+    void settle() { app.synchronize(), world.barrier(); }
+
+    // As `time`, in a graph. Replays are checked with a graph that has the owners' kernels too.
+    template <typename F> std::string time_replays(double& seconds, F step) {
+        if constexpr (HAS_STREAMS) {
+            auto capture = [&](bool in_use) {
+                auto all = [&] { for (size_t number = 0; number < CALLS_IN_GRAPH; number++) step(number, in_use); };
+                // Connections are then made, and no kernel waits while a rank allocates for its graph.
+                all(), settle();
+                auto launch = app.capture(all);
+                return settle(), launch;
+            };
+            auto checked = capture(true), timed = capture(false);
+            checked(), checked(), settle();
+            return time(seconds, CALLS_IN_GRAPH, [&](size_t) { timed(); });
         }
-        return slowest;
+        abort();
+    }
+
+    // The call as its mode has it made.
+    Call in_mode(const Case& timed, Call call) {
+        if constexpr (HAS_STREAMS)
+            if (call && timed.mode == "overlapped") return [this, call](int root) { app.aside([&] { call(root); }, true); };
+        return call;
+    }
+
+    // Times `step` between two checks. Gives the time for a call.
+    template <typename F, typename Check> double report(const Case& timed, size_t bytes, const char* interface, const char* variant, F step, Check check) {
+        double seconds;
+        check(1), settle();
+        std::string json = timed.mode == "graph"    ? time_replays(seconds, step)
+                           : timed.mode == "in-use" ? time(seconds, 1, [&](size_t number) { step(number, true); })
+                                                    : time(seconds, 1, [&](size_t number) { step(number, false); });
+        check(2);
+        if (world.max(app.wrong()) != 0) {
+            fprintf(stderr, "%s of %zu bytes of %s gave a wrong result\n", timed.operation.c_str(), bytes, timed.element_name.c_str());
+        } else if (world.rank == 0) {
+            printf("{\"operation\":\"%s\",\"bytes\":%zu,\"element\":\"%s\",\"interface\":\"%s\",\"variant\":\"%s\",\"mode\":\"%s\",\"batches\":[%s]}\n",
+                   timed.operation.c_str(), bytes, timed.element_name.c_str(), interface, variant, timed.mode.c_str(), json.c_str());
+            fflush(stdout);
+        }
+        return seconds;
+    }
+
+    // Room for `len` elements that start `offset` of them into their allocation.
+    char* allocate(Element element, size_t offset, size_t len) {
+        return (char*)app.allocate((offset + len) * size_of(element)) + offset * size_of(element);
     }
 
     template <typename T> T* upload(const std::vector<T>& values) {
-        T* copy = (T*)app.allocate(values.size() * sizeof(T) / sizeof(float));
+        T* copy = (T*)app.allocate(values.size() * sizeof(T));
         app.upload(copy, values.data(), values.size() * sizeof(T));
         return copy;
     }
 
-    // A halo is named with its edge, as in halo-3d:64. `plan` is given it, its array and its list of sources.
+    // `plan` is given a halo, its array and its list of sources.
     template <typename Plan> void run_halos(const char* interface, const char* variant, Plan plan) {
-        for (auto& named : operations) {
-            size_t colon = named.find(':');
-            if (colon == std::string::npos) continue;
-            Halo halo(named.substr(0, colon), std::stoul(named.substr(colon + 1)), world.rank, world.ranks);
-            double* array = (double*)app.allocate(2 * halo.cells);
+        for (auto& timed : cases) {
+            if (!timed.is_halo()) continue;
+            Halo halo(timed.operation, timed.size, world.rank, world.ranks);
+            double* array = (double*)allocate(Element::F64, timed.offset, halo.cells);
             auto marks = [&](auto& list) {
                 std::vector<unsigned> indices;
                 std::vector<double> labels;
@@ -166,47 +198,49 @@ template <typename App, typename World> struct Harness {
                 return Marks{array, upload(indices), upload(labels), list.size()};
             };
             Marks sent = marks(halo.sent), ghosts = marks(halo.ghosts);
-            if (Call call = plan(halo, array, upload(halo.sources))) {
+            if (Call call = in_mode(timed, plan(halo, array, upload(halo.sources)))) {
                 auto step = [&](size_t number, bool in_use) {
                     sent.base = ghosts.base = number % 64;
                     if (in_use) app.mark(sent, false);
                     call(0);
                     if (in_use) app.mark(ghosts, true);
                 };
-                report(named.substr(0, colon), halo.ghost_count * sizeof(double), "f64", interface, variant, step, [&](size_t number) { step(number, true); });
+                report(timed, halo.ghost_count * sizeof(double), interface, variant, step, [&](size_t number) { step(number, true); });
             }
             app.release();
         }
     }
 
-    // The slowest time for a step, or 0 if the peer lacks the operation.
-    template <typename Prepare> double cell(const Shape& shape, const char* interface, Prepare prepare) {
+    // The time for a call, or 0 if the peer lacks the operation.
+    template <typename Prepare> double cell(const Case& timed, const char* interface, Prepare prepare) {
+        const Shape shape(timed, world.rank, world.ranks);
         Operands operands;
+        // Skew does not shorten them, so that they lie alike on all ranks, as symmetric memory must.
         for (int array = 0; array < shape.arrays(); array++) {
-            operands.outputs.push_back(app.allocate(shape.count * shape.output_blocks()));
-            operands.inputs.push_back(shape.in_place() ? operands.outputs.back() : app.allocate(shape.count * shape.input_blocks()));
+            // A migration's output starts where its allocation does, since rankwire resizes it.
+            operands.outputs.push_back(allocate(shape.element, shape.is({"migrate"}) ? 0 : timed.offset, shape.count * shape.output_blocks()));
+            operands.inputs.push_back(shape.in_place() ? operands.outputs.back() : allocate(shape.element, timed.offset, shape.count * shape.input_blocks()));
         }
-        double slowest = 0;
-        if (Call call = prepare(shape, operands)) {
+        double seconds = 0;
+        if (Call call = in_mode(timed, prepare(shape, operands))) {
             Step<App> rippled(shape, operands, 1);
             std::vector<Step<App>> turns;
             for (Shape turn = shape; turn.root < (getenv("PEER_FIXED_ROOT") ? 1 : shape.ranks); turn.root++) turns.emplace_back(turn, operands, 0);
             size_t turn = 0;
             auto next_turn = [&]() -> auto& { return turns[turn = turn + 1 < turns.size() ? turn + 1 : 0]; };
             auto step = [&](size_t number, bool in_use) { in_use ? next_turn()(app, number, call) : call(next_turn().root); };
-            slowest = report(shape.operation, shape.count * sizeof(float), "f32", interface, "", step, [&](size_t number) { rippled(app, number, call); });
+            seconds = report(timed, timed.size, interface, "", step, [&](size_t number) { rippled(app, number, call); });
         }
         app.release();
-        return slowest;
+        return seconds;
     }
 
     template <typename Prepare> void run(const char* interface, bool gives_up, Prepare prepare) {
-        for (auto& operation : operations)
-            for (auto& size : sizes) {
-                if (operation.find(':') != std::string::npos) break;
-                Shape shape{operation, world.rank, world.ranks, operation == "barrier" ? 0 : std::stoul(size) / sizeof(float)};
-                double seconds = cell(shape, interface, prepare);
-                if (seconds == 0 || shape.count == 0 || (gives_up && seconds > HOPELESS_SECONDS)) break;
-            }
+        std::map<std::string, size_t> hopeless_size;
+        for (auto& timed : cases) {
+            auto hopeless = hopeless_size.find(timed.operation);
+            if (timed.is_halo() || (hopeless != hopeless_size.end() && timed.size > hopeless->second)) continue;
+            if (cell(timed, interface, prepare) > HOPELESS_SECONDS && gives_up) hopeless_size[timed.operation] = timed.size;
+        }
     }
 };

@@ -1,4 +1,4 @@
-// MPI on host memory. Usage: mpiexec -n N host OPERATIONS SIZES MODES BATCHES
+// MPI on host memory. Usage: mpiexec -n N host CASES BATCHES
 
 #include "host_app.h"
 #include "mpi_calls.h"
@@ -15,7 +15,7 @@ template <typename Act> void for_each_cell(const Face face, Act act) {
 
 // As an expert would write it: persistent requests, and a rank's own faces copied while the others travel.
 Call hand_packed(HostApp& app, const Halo& halo, double* array, const unsigned* sources) {
-    double *packed = (double*)app.allocate(2 * halo.ghost_count), *arrived = (double*)app.allocate(2 * halo.ghost_count);
+    double *packed = (double*)app.allocate(halo.ghost_count * sizeof(double)), *arrived = (double*)app.allocate(halo.ghost_count * sizeof(double));
     // Indexed ghosts lie end to end, and need no unpacking.
     Requests requests = mpi_faces(halo, packed, halo.indexed ? array + halo.faces[0].target : arrived);
     auto gather = [=, &halo](const Face& face, double* __restrict target) {

@@ -2,42 +2,45 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <utility>
 #include <vector>
 
-// As in crates/rankwire-cli/src/bench/app.rs.
-struct Pattern {
-    float* data;
-    size_t count;
-    unsigned* wrong;
-    float value, ripple;
-    size_t phase;
+#include "cases.h"
 
-    float at(size_t i) const { return value + ripple * ((phase + i) % 251); }
+struct Bf16 {
+    uint16_t bits;
+
+    // Rounds to the nearest, and ties to even.
+    Bf16(float value) {
+        uint32_t wide = std::bit_cast<uint32_t>(value);
+        bits = (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    }
+    operator float() const { return std::bit_cast<float>(uint32_t(bits) << 16); }
 };
 
-struct Marks {
-    double* array;
-    const unsigned* indices;
-    const double* labels;
-    size_t count;
-    unsigned* wrong;
-    double base;
-};
+// Calls `act` with a number of the element's type, and an integer that is as wide.
+template <typename Act> void with_types(Element element, Act act) {
+    switch (element) {
+    case Element::F32: return act(float(), uint32_t());
+    case Element::F64: return act(double(), uint64_t());
+    case Element::BF16: return act(Bf16(0), uint16_t());
+    case Element::I32: return act(uint32_t(), uint32_t());
+    }
+}
 
 struct HostApp {
-    std::vector<std::vector<float>> arrays;
-    uint32_t differences = 0;
+    std::vector<std::vector<char>> arrays;
+    uint64_t differences = 0;
 
-    float* allocate(size_t count) { return arrays.emplace_back(count, -1.0f).data(); }
+    void* allocate(size_t bytes) { return arrays.emplace_back(bytes, -1).data(); }
     void release() { arrays.clear(); }
     void synchronize() {}
     bool wrong() { return std::exchange(differences, 0) != 0; }
-    void copy(float* target, const float* source, size_t count) { memcpy(target, source, count * sizeof(float)); }
-
-    void upload(void* target, const void* source, size_t bytes) { memcpy(target, source, bytes); }
+    void copy(void* target, const void* source, size_t bytes) { memcpy(target, source, bytes); }
+    void upload(void* target, const void* source, size_t bytes) { copy(target, source, bytes); }
 
     void mark(const Marks m, bool checks) {
         bool found = false;
@@ -46,21 +49,28 @@ struct HostApp {
         differences |= found;
     }
 
-    void add(float* __restrict target, const float* source, size_t count) {
-        for (size_t i = 0; i < count; i++) target[i] += source[i];
+    static void add(Element element, void* __restrict target, const void* source, size_t count) {
+        with_types(element, [=]<typename T>(T, auto) {
+            for (size_t i = 0; i < count; i++) ((T*)target)[i] = ((T*)target)[i] + ((const T*)source)[i];
+        });
     }
 
     void fill(const Pattern p) {
-        if (p.ripple == 0) std::fill_n(p.data, p.count, p.value);
-        else for (size_t i = 0; i < p.count; i++) p.data[i] = p.at(i);
+        with_types(p.element, [&]<typename T, typename Word>(T, Word) {
+            Word* data = (Word*)p.data;
+            if (p.ripple == 0) std::fill_n(data, p.count, std::bit_cast<Word>(T(p.value)));
+            else for (size_t i = 0; i < p.count; i++) data[i] = std::bit_cast<Word>(T(rippled(p, i)));
+        });
     }
 
     void check(const Pattern p) {
-        uint32_t found = 0;
-        if (p.ripple == 0) for (size_t i = 0; i < p.count; i++) found |= bits(p.data[i]) ^ bits(p.value);
-        else for (size_t i = 0; i < p.count; i++) found |= p.data[i] != p.at(i);
-        differences |= found;
+        with_types(p.element, [&]<typename T, typename Word>(T, Word found) {
+            const Word *data = (Word*)p.data, flat = std::bit_cast<Word>(T(p.value));
+            if (p.ripple == 0) for (size_t i = 0; i < p.count; i++) found |= data[i] ^ flat;
+            else for (size_t i = 0; i < p.count; i++) found |= data[i] ^ std::bit_cast<Word>(T(rippled(p, i)));
+            differences |= found;
+        });
     }
 
-    static uint32_t bits(float value) { return __builtin_bit_cast(uint32_t, value); }
+    static float rippled(const Pattern& p, size_t i) { return p.value + p.ripple * ((p.phase + i) % p.period); }
 };

@@ -1,6 +1,7 @@
 """Times a library from Python, as harness.h does from C++, and prints a JSON line for each cell.
 
-Usage: python_calls.py rankwire|mpi4py|torch-rankwire|torch-gloo host|gpu OPERATIONS SIZES MODES BATCHES
+Usage: python_calls.py rankwire|mpi4py|torch-rankwire|torch-gloo host|gpu CASES BATCHES
+It takes only f32, with no offset or skew, in use or back to back. cases.h describes the file.
 """
 
 import json
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from struct import Struct
 from typing import Any
 
@@ -197,15 +199,13 @@ def time_cell(library: Library, operation: str, size: int, mode: str, batches: i
 
 
 def main() -> None:
-    operations, sizes, modes = (words.split(",") for words in sys.argv[3:6])
     backend = LIBRARY.removeprefix("torch-")
     library = (
         Torch(backend) if backend != LIBRARY else {"rankwire": Rankwire, "mpi4py": Mpi}[LIBRARY]()
     )
-    for operation in operations:
-        for size in [0] if operation == "barrier" else map(int, sizes):
-            for mode in modes:
-                time_cell(library, operation, size, mode, int(sys.argv[6]))
+    for case in Path(sys.argv[3]).read_text().splitlines():
+        operation, _, size, mode, *_ = case.split()
+        time_cell(library, operation, int(size), mode, int(sys.argv[4]))
 
 
 main()

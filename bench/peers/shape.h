@@ -3,15 +3,29 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <numeric>
 #include <string>
 #include <utility>
+#include <vector>
+
+#include "cases.h"
 
 struct Shape {
     std::string operation;
     int rank, ranks;
-    // The floats in a block.
+    Element element;
+    // The elements in the longest block.
     size_t count;
+    // The length of the block that each rank gives to a gather, or else of those that it gets.
+    std::vector<size_t> shares;
     int root = 0;
+
+    Shape(const Case& timed, int rank, int ranks)
+        : operation(timed.operation), rank(rank), ranks(ranks), element(timed.element()), count(timed.size / size_of(element)), shares{count} {
+        while (int(shares.size()) < ranks) shares.push_back(shares.back() / timed.skew);
+    }
+
+    size_t bytes(size_t elements) const { return elements * size_of(element); }
 
     bool is(std::initializer_list<const char*> names) const {
         return std::find(names.begin(), names.end(), operation) != names.end();
@@ -29,6 +43,13 @@ struct Shape {
     int summed_arrays() const { return is({"all-reduce-arrays"}) ? arrays() : 1; }
     int input_blocks() const { return scatters() || exchanges() || is({"reduce-scatter"}) ? ranks : 1; }
     int output_blocks() const { return gathers() || exchanges() || is({"all-gather", "all-gather-varying"}) ? ranks : 1; }
+
+    size_t shares_before(int end) const { return std::accumulate(shares.begin(), shares.begin() + end, size_t(0)); }
+    size_t input_len() const { return input_blocks() > 1 ? shares_before(ranks) : shares[rank]; }
+    // Where the block for rank `to` starts in an input.
+    size_t input_start(int to) const { return input_blocks() > 1 ? shares_before(to) : 0; }
+    size_t count_between(int from, int to) const { return shares[input_blocks() > 1 ? to : from]; }
+    size_t output_start(int block) const { return input_blocks() > 1 ? block * shares[rank] : shares_before(block); }
 
     bool sends(int array) const { return !(broadcasts() || scatters()) || (rank == root && array == 0); }
 

@@ -1,5 +1,6 @@
 // rankwire through rankwire.h: on host memory, or on GPU memory if it is compiled as CUDA.
-// Usage: rankwire run -n N -- through_c OPERATIONS SIZES MODES BATCHES
+// Usage: rankwire run -n N -- through_c CASES BATCHES
+// It takes only f32 and halos, with no offset or skew, in use or back to back.
 
 #include <rankwire.h>
 
@@ -84,23 +85,23 @@ struct App : Work {
     bool in_buffers = false;
     rankwire_type type = RANKWIRE_F32;
     std::map<void*, rankwire_array> described;
-    std::vector<std::vector<float>> heap;
+    std::vector<std::vector<char>> heap;
     std::vector<void*> handles;
 
     // As `made`, for a handle that lasts as long as the arrays.
     template <typename T, typename... Call> T* keep(Call... call) { return (T*)handles.emplace_back(made<T*>(call...)); }
 
     // As in `rankwire bench`, the caller's own GPU memory is a buffer behind a raw pointer.
-    float* allocate(size_t floats) {
-        size_t len = type == RANKWIRE_F32 ? floats : (floats + 1) / 2;
+    void* allocate(size_t bytes) {
+        size_t size = type == RANKWIRE_F32 ? sizeof(float) : sizeof(double), len = (bytes + size - 1) / size;
         if (!in_buffers && MEMORY == RANKWIRE_HOST) {
-            float* data = heap.emplace_back(floats, -1.0f).data();
+            void* data = heap.emplace_back(len * size, -1).data();
             return described[data] = rankwire_host(data, len, type), data;
         }
         auto* buffer = keep<rankwire_buffer>(rankwire_alloc, all, MEMORY, len, type);
         void* data = made<rankwire_buffer_info>(rankwire_buffer_describe, buffer).data;
         described[data] = in_buffers ? rankwire_whole(buffer) : rankwire_gpu(data, len, type);
-        return (float*)data;
+        return data;
     }
 
     void release() {
