@@ -10,7 +10,7 @@ use crate::element::Element;
 use crate::host::{Reduce, Reducer};
 use crate::memory::Storage;
 use crate::plan::exchange::Exchange;
-use crate::plan::{Area, Blocks, Place, Plan, Schedule, Staging};
+use crate::plan::{Area, Blocks, Kept, Place, Plan, Schedule, Staging};
 use crate::settings::Switches;
 use crate::sync::Seat;
 
@@ -41,6 +41,7 @@ impl Task<'_> {
         (party, party_of): (usize, &'a [usize]),
         staging: Staging,
         workers: Option<usize>,
+        kept: Kept,
     ) -> Schedule<'a> {
         let (plan, grain) = (&self.plan, self.grain());
         Schedule {
@@ -52,6 +53,7 @@ impl Task<'_> {
             staging,
             workers,
             grain,
+            kept,
         }
     }
 

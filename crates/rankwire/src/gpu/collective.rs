@@ -11,7 +11,7 @@ use super::program::Dialect;
 use super::stage::Stage;
 use crate::cuda::Queue;
 use crate::membership::topology::{GpuPath, MAX_GPU_RANKS};
-use crate::plan::{self, Mover, Place, Plan, Point, Staging};
+use crate::plan::{self, Kept, Mover, Place, Plan, Point, Staging};
 use crate::sync::Seat;
 use crate::task::{self, Operands, Task};
 use crate::{Error, Result};
@@ -101,9 +101,13 @@ fn follow_schedule(
     let party_of =
         Task::by_array(tasks, if direct { &topology.worker_of } else { &topology.party_of });
     let staging = if direct { Staging::Direct } else { Staging::Through(share) };
+    let spares_context = topology.path == GpuPath::Relay
+        && party >= topology.workers
+        && stage.is_some_and(Stage::is_on_host);
+    let kept = if spares_context { Kept::Staged } else { Kept::AtPublish };
     let schedule = |index: usize| {
         let workers = divided(&tasks[index].plan).then_some(topology.workers);
-        tasks[index].schedule(index, (party, &party_of), staging, workers)
+        tasks[index].schedule(index, (party, &party_of), staging, workers, kept)
     };
     let load = |Task { plan, .. }: &Task| {
         let sharers = if direct && divided(plan) { topology.workers } else { 1 };

@@ -40,6 +40,10 @@ impl Stage {
         Ok(Self { memory: Backing::Host(pinned, memory), bytes })
     }
 
+    pub fn is_on_host(&self) -> bool {
+        matches!(self.memory, Backing::Host(..))
+    }
+
     pub fn address(&self, rank: usize, area: usize) -> usize {
         let first = match &self.memory {
             Backing::Gpu(memory) => memory.address(rank) as usize,

@@ -15,7 +15,7 @@ pub(crate) use exchange::HostHalo;
 use smallvec::SmallVec;
 
 use crate::data::Region;
-use crate::plan::{self, Move, Mover, Place, Point, Staging};
+use crate::plan::{self, Kept, Move, Mover, Place, Point, Staging};
 use crate::sync::{INLINE_BYTES, STAGE_BYTES, Seat};
 use crate::task::{self, Operands, Task};
 use crate::{Error, Result};
@@ -294,7 +294,9 @@ impl Executor {
             let plan = &tasks[index].plan;
             let workers = (plan.is_divisible() && (direct || plan.reduces())).then_some(ranks);
             let staging = if direct { Staging::Direct } else { Staging::Through(share) };
-            tasks[index].schedule(index, (party, &party_of), staging, workers)
+            // A block that is published is still in the cache when its window is worked on.
+            let kept = if plan.addressed { Kept::AtEnd } else { Kept::AtWork };
+            tasks[index].schedule(index, (party, &party_of), staging, workers, kept)
         };
         self.operands.keep_to_own(ranks, regions.clone());
         let (operands, lanes, window_round) =

@@ -21,7 +21,7 @@ mod tests;
 use std::ops::Range;
 
 pub(crate) use roster::Roster;
-pub(crate) use schedule::{Area, Mover, Place, Point, Schedule, Staging, run};
+pub(crate) use schedule::{Area, Kept, Mover, Place, Point, Schedule, Staging, run};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Merge {

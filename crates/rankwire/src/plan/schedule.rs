@@ -11,6 +11,7 @@
 //!
 //! A direct schedule is the same with one window and nothing to publish or collect.
 
+use std::iter::once;
 use std::ops::Range;
 
 use super::{Move, Plan};
@@ -67,6 +68,19 @@ pub(crate) enum Staging {
     Through(usize),
 }
 
+/// How a staged copy that is not divided moves the blocks that stay within a party.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kept {
+    /// Along with the others.
+    AtWork,
+    /// As they are published, if the others get the same ones, which saves reading them twice.
+    AtPublish,
+    /// After the last window, when no other party has to wait for it.
+    AtEnd,
+    /// Through the stage, as the others.
+    Staged,
+}
+
 pub(crate) struct Schedule<'a> {
     /// Tells the mover which of the schedules that run together a transfer is for.
     pub task: usize,
@@ -81,6 +95,7 @@ pub(crate) struct Schedule<'a> {
     pub workers: Option<usize>,
     /// Transfers are cut only at multiples of this many bytes.
     pub grain: usize,
+    pub kept: Kept,
 }
 
 /// Runs `tasks` schedules side by side, so that they share their barriers. All are staged alike.
@@ -102,10 +117,26 @@ pub(crate) fn run<'a>(
             schedules().try_for_each(|task| task.collect(mover, &task.window(window)))?;
         }
     }
-    Ok(())
+    schedules().try_for_each(|task| task.finish(mover))
 }
 
 impl Schedule<'_> {
+    fn kept(&self) -> Kept {
+        let (plan, is_staged) = (self.plan, matches!(self.staging, Staging::Through(_)));
+        let applies = is_staged && self.workers.is_none() && !plan.reduces();
+        match self.kept {
+            Kept::AtPublish if plan.addressed || plan.receivers().all(|to| self.is_own(to)) => {
+                Kept::AtWork
+            }
+            kept if applies => kept,
+            _ => Kept::AtWork,
+        }
+    }
+
+    fn own_receivers(&self) -> impl Iterator<Item = usize> + Clone {
+        self.plan.receivers().filter(|&to| self.is_own(to))
+    }
+
     /// The longest window.
     fn lane(&self) -> usize {
         match self.staging {
@@ -159,26 +190,34 @@ impl Schedule<'_> {
         }
         let plan = self.plan;
         for rank in plan.senders.clone().filter(|&rank| self.is_own(rank)) {
-            let mut put = |bytes, input, stage| {
-                self.copy(mover, rank, bytes, (Area::Input, input), (Area::Stage, stage))
-            };
+            let place = |area, offset| Place { rank, area, offset };
             if let Some(workers) = self.workers {
                 for piece in self.others_pieces(window, workers) {
-                    put(piece.len(), window.start + piece.start, piece.start)?;
+                    let input = place(Area::Input, window.start + piece.start);
+                    self.copy(mover, piece.len(), input, once(place(Area::Stage, piece.start)))?;
                 }
                 continue;
             }
-            let others = plan.receivers().filter(|&to| !self.is_own(to));
-            for to in others.take(plan.input_blocks()) {
+            let readers =
+                plan.receivers().filter(|&to| !self.is_own(to) || self.kept() == Kept::Staged);
+            let also = self.own_receivers().filter(|_| self.kept() == Kept::AtPublish);
+            let outputs = also.map(|to| self.output_for(rank, to, window));
+            for to in readers.take(plan.input_blocks()) {
                 let block = plan.block(rank, to);
-                put(
-                    window.within(block.len()),
-                    block.start + window.start,
-                    self.lane_for(window, to),
-                )?;
+                let input = place(Area::Input, block.start + window.start);
+                let stage = place(Area::Stage, self.lane_for(window, to));
+                let targets = once(stage).chain(outputs.clone());
+                self.copy(mover, window.within(block.len()), input, targets)?;
             }
         }
         Ok(())
+    }
+
+    /// Where a window of the block from `from` lies in the output of `to`.
+    fn output_for(&self, from: usize, to: usize, window: &Window) -> Place {
+        let block = self.plan.moves_into(to).nth(from - self.plan.senders.start);
+        let offset = block.expect("a copy has a move for each sender").target + window.start;
+        Place { rank: to, area: Area::Output, offset }
     }
 
     /// Where in a sender's stage the block for `to` lies.
@@ -188,14 +227,13 @@ impl Schedule<'_> {
 
     fn work(&self, mover: &mut impl Mover, window: &Window) -> Result<()> {
         let plan = self.plan;
-        let own = plan.receivers().filter(|&to| self.is_own(to));
+        let mut own = self.own_receivers();
         if let Some(workers) = self.workers {
             self.serve(mover, window, self.piece(window, workers), plan.receivers())
         } else if plan.is_common() {
             self.serve(mover, window, 0..window.bytes, own)
         } else {
-            own.into_iter()
-                .try_for_each(|to| self.serve(mover, window, 0..window.bytes, std::iter::once(to)))
+            own.try_for_each(|to| self.serve(mover, window, 0..window.bytes, once(to)))
         }
     }
 
@@ -209,8 +247,10 @@ impl Schedule<'_> {
     ) -> Result<()> {
         let Some(first) = receivers.clone().next() else { return Ok(()) };
         let staged = self.lane_for(window, first) + piece.start;
+        let kept = self.kept();
         let place = |rank, area, offset| {
-            if matches!(self.staging, Staging::Direct) || self.is_own(rank) {
+            let is_staged = !self.is_own(rank) || kept == Kept::Staged && area == Area::Input;
+            if matches!(self.staging, Staging::Direct) || !is_staged {
                 Place { rank, area, offset: offset + window.start + piece.start }
             } else {
                 Place { rank, area: Area::Stage, offset: staged }
@@ -218,7 +258,9 @@ impl Schedule<'_> {
         };
         for Move { from, source, target, bytes } in self.plan.moves_into(first) {
             let bytes = window.within(bytes).min(piece.end).saturating_sub(piece.start);
-            if bytes > 0 {
+            let is_left_out =
+                matches!(kept, Kept::AtPublish | Kept::AtEnd) && self.is_own(from.start);
+            if bytes > 0 && !is_left_out {
                 let sources = from.map(|rank| place(rank, Area::Input, source));
                 let targets = receivers.clone().map(|rank| place(rank, Area::Output, target));
                 mover.transfer(self.task, self.plan.reduces(), bytes, sources, targets)?;
@@ -232,34 +274,39 @@ impl Schedule<'_> {
         let pieces =
             self.workers.filter(|_| staged).map(|workers| self.others_pieces(window, workers));
         for piece in pieces.into_iter().flatten() {
-            for rank in self.plan.receivers().filter(|&rank| self.is_own(rank)) {
-                let output = window.start + piece.start;
-                self.copy(
-                    mover,
-                    rank,
-                    piece.len(),
-                    (Area::Stage, piece.start),
-                    (Area::Output, output),
-                )?;
+            for rank in self.own_receivers() {
+                let place = |area, offset| Place { rank, area, offset };
+                let output = place(Area::Output, window.start + piece.start);
+                self.copy(mover, piece.len(), place(Area::Stage, piece.start), once(output))?;
             }
         }
         Ok(())
     }
 
-    /// Copies between two areas of one rank.
+    fn finish(&self, mover: &mut impl Mover) -> Result<()> {
+        for to in self.own_receivers().take_while(|_| self.kept() == Kept::AtEnd) {
+            for Move { from, source, target, bytes } in self.plan.moves_into(to) {
+                if self.is_own(from.start) {
+                    let input = Place { rank: from.start, area: Area::Input, offset: source };
+                    let output = Place { rank: to, area: Area::Output, offset: target };
+                    self.copy(mover, bytes, input, once(output))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn copy(
         &self,
         mover: &mut impl Mover,
-        rank: usize,
         bytes: usize,
-        from: (Area, usize),
-        to: (Area, usize),
+        source: Place,
+        targets: impl Iterator<Item = Place>,
     ) -> Result<()> {
         if bytes == 0 {
             return Ok(());
         }
-        let place = |(area, offset)| std::iter::once(Place { rank, area, offset });
-        mover.transfer(self.task, false, bytes, place(from), place(to))
+        mover.transfer(self.task, false, bytes, once(source), targets)
     }
 }
 

@@ -54,14 +54,23 @@ fn record(
     plan: &Plan,
     party_of: &[usize],
     staging: Staging,
-    workers: Option<usize>,
+    (workers, kept): (Option<usize>, Kept),
 ) -> Vec<Recorder> {
     let parties = 0..=*party_of.iter().max().unwrap();
     let record = |party| {
         let mut recorder = Recorder { phases: vec![Vec::new()], window: 0 };
         let longest = plan.longest_block();
-        let schedule =
-            |task| Schedule { task, plan, longest, party, party_of, staging, workers, grain: 3 };
+        let schedule = |task| Schedule {
+            task,
+            plan,
+            longest,
+            party,
+            party_of,
+            staging,
+            workers,
+            grain: 3,
+            kept,
+        };
         run(1, schedule, &mut recorder).unwrap();
         recorder
     };
@@ -73,10 +82,10 @@ fn simulate(
     plan: &Plan,
     party_of: &[usize],
     staging: Staging,
-    workers: Option<usize>,
+    manner: (Option<usize>, Kept),
     in_place: bool,
 ) -> HashMap<(usize, usize), Origin> {
-    let parties = record(plan, party_of, staging, workers);
+    let parties = record(plan, party_of, staging, manner);
     assert!(parties.iter().all(|party| party.phases.len() == parties[0].phases.len()));
     let mut memory: HashMap<Cell, Origin> = HashMap::new();
     for phase in 0..parties[0].phases.len() {
@@ -154,7 +163,7 @@ fn every_plan(ranks: usize, root: usize) -> [Plan<'static>; 10] {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1500, failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 3000, failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn every_schedule_carries_out_its_plan_without_races(
@@ -164,6 +173,7 @@ proptest! {
         table in prop::option::of(prop::collection::vec(0..30usize, 49)),
         stage in prop::option::of(21..80usize),
         workers in prop::option::of(1..6usize),
+        kept in prop::sample::select(&[Kept::AtWork, Kept::AtPublish, Kept::AtEnd, Kept::Staged]),
     ) {
         let ranks = party_of.len();
         let plan = every_plan(ranks, root % ranks)[which].clone();
@@ -176,7 +186,8 @@ proptest! {
         let workers = workers.filter(|_| plan.is_divisible()).map(|workers| workers.min(parties));
         let staging = stage.map_or(Staging::Direct, Staging::Through);
         let in_place = which < 3 && (workers.is_some() || stage.is_some());
-        prop_assert_eq!(simulate(&plan, &party_of, staging, workers, in_place), meaning(&plan));
+        let outputs = simulate(&plan, &party_of, staging, (workers, kept), in_place);
+        prop_assert_eq!(outputs, meaning(&plan));
     }
 }
 
@@ -185,7 +196,9 @@ fn a_thousand_ranks_share_a_large_all_reduce_evenly() {
     let (ranks, bytes) = (1000, 3 << 33);
     let plan = Plan::all_reduce(ranks).with(Blocks::Equal(bytes));
     let mut covered = 0;
-    for party in record(&plan, &Vec::from_iter(0..ranks), Staging::Direct, Some(ranks)) {
+    for party in
+        record(&plan, &Vec::from_iter(0..ranks), Staging::Direct, (Some(ranks), Kept::AtWork))
+    {
         let [transfer] = &party.phases[1][..] else { panic!("one transfer each") };
         assert!(transfer.bytes <= bytes / ranks + 3);
         assert!(transfer.sources.iter().copied().eq((0..ranks).map(|rank| (
