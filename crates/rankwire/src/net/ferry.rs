@@ -74,8 +74,9 @@ pub(crate) struct Ferry {
     line: Arc<Line>,
     /// The network is given GPU memory.
     direct: bool,
-    /// None if callers run their own errands.
-    jobs: Option<mpsc::Sender<Job>>,
+    /// None if callers run their own errands. Each job holds off lulls, as the other host may not make
+    /// its call before this process has launched something else.
+    jobs: Option<mpsc::Sender<(Job, Busy)>>,
     docks: Mutex<Vec<Dock>>,
     pub writer: Mutex<Writer>,
 }
@@ -84,9 +85,9 @@ impl Ferry {
     pub fn new(line: &Arc<Line>, gpu: Gpu) -> Result<Arc<Self>> {
         let direct = line.process.settings.hands_over(gpu);
         let start_thread = || {
-            let ((jobs, queued), errands) = (mpsc::channel::<Job>(), Arc::clone(&line.errands));
+            let ((jobs, queued), errands) = (mpsc::channel::<(Job, Busy)>(), Arc::clone(&line.errands));
             let work = move || {
-                for job in queued {
+                for (job, _busy) in queued {
                     job();
                     errands.fetch_sub(1, Release);
                 }
@@ -214,13 +215,8 @@ impl Berth {
         });
         let push = move || {
             errands.fetch_add(1, Relaxed);
-            // The other host may not make its call before this process has launched something else.
-            let held = (Arc::clone(&job), Busy::new());
-            let job = move || {
-                let (job, _busy) = &held;
-                job()
-            };
-            jobs.send(Arc::new(job)).expect("the thread runs for as long as it has a sender");
+            let sent = jobs.send((Arc::clone(&job), Busy::new()));
+            sent.expect("the thread runs for as long as it has a sender");
         };
         if is_recording(&self.queue) {
             Recording::repeat_at_launch(push)
