@@ -124,6 +124,24 @@ struct Transfer {
     }
 };
 
+// In the place of a unit. Addresses of flags in host memory follow, each with a value. There must be
+// only one block.
+constexpr u8 AWAITS_FLAG = 254, SETS_FLAGS = 255;
+
+// A fault sets the flag's high half.
+void await_flag(u64 address, u64 bits) {
+    for (u64 word = 0; threadIdx.x == 0 && !(word & (~0ull << 32 | bits));)
+        asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+    __syncthreads();
+}
+
+void set_flags(const u64* flags, const u64* end) {
+    __syncthreads();
+    if (threadIdx.x > 0) return;
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+    for (; flags < end; flags += 2) *(volatile u32*)flags[0] = flags[1];
+}
+
 template <u32 WORDS> void run_layouts(const Program<WORDS>& program) {
     // Every block walks the whole program, and each line of the parameters is a miss of its own.
     __shared__ u64 copied[WORDS];
@@ -133,6 +151,11 @@ template <u32 WORDS> void run_layouts(const Program<WORDS>& program) {
     __syncthreads();
     run(program, copied, [](const u64* words, u32& tile, u32 blocks) {
         Instruction instruction = bit_cast<Instruction>(words[0]);
+        if (instruction.unit == AWAITS_FLAG || instruction.unit == SETS_FLAGS) {
+            if (instruction.unit == AWAITS_FLAG) await_flag(words[1], words[2]);
+            else set_flags(words + 1, words + instruction.words);
+            return instruction.words;
+        }
         Count count = bit_cast<Count>(words[1]);
         u32 tiles = 1 + (count.items - 1) / THREADS / (instruction.sums ? 1 : ITEMS);
         for (; tile < tiles; tile += blocks) {

@@ -7,7 +7,7 @@ mod protocol;
 use std::time::Duration;
 
 use primitive::{Plain, yield_now};
-use protocol::{Bell, Note, Postmark, Presence, Slot, Step};
+use protocol::{Bell, Note, Postmark, Presence, Ring, Slot, Step};
 
 /// Tries `body` on every rank, in all orders with up to three pre-emptions. `check` gets their results.
 fn model<S: Default + 'static, R: 'static>(
@@ -157,6 +157,32 @@ fn an_envelope_and_its_block_go_back_and_forth() {
             }
             if rank == 1 {
                 mark.set(EMPTY);
+            }
+        }
+    };
+    model(2, body, drop);
+}
+
+/// The ring has one place. The sender goes on to the chunks' own as soon as it finds that taken.
+#[test]
+fn chunks_go_round_a_ring_while_the_receiver_keeps_up() {
+    let body = |(mark, ring, places): &(Postmark, Ring, [Plain<usize>; 3]), rank| {
+        let mut in_ring = true;
+        for chunk in 0..3 {
+            // SAFETY: loom checks it.
+            unsafe {
+                if rank == 0 {
+                    in_ring &= ring.unpacked() >= chunk;
+                    places[if in_ring { 0 } else { chunk }].write(chunk + 1);
+                    if in_ring {
+                        ring.note_packed(chunk);
+                    }
+                    mark.advance(chunk as u32 + 1);
+                } else {
+                    spin(|| (mark.progress() as usize > chunk).then_some(()));
+                    assert_eq!(places[if ring.holds(chunk) { 0 } else { chunk }].read(), chunk + 1);
+                    ring.note_unpacked(chunk);
+                }
             }
         }
     };

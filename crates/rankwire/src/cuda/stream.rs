@@ -131,11 +131,20 @@ unsafe impl Sync for Queue {}
 
 impl Queue {
     pub fn new(gpu: Gpu) -> Result<Arc<Self>> {
+        Self::with_priority(gpu, 0)
+    }
+
+    /// Its blocks go ahead of those that other streams have yet to start.
+    pub fn urgent(gpu: Gpu) -> Result<Arc<Self>> {
+        // The driver clamps this to its highest.
+        Self::with_priority(gpu, -100)
+    }
+
+    fn with_priority(gpu: Gpu, priority: i32) -> Result<Arc<Self>> {
         let (_entered, mut raw) = (gpu.enter()?, null_mut());
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the driver writes only to `raw`.
-        unsafe {
-            driver!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?
-        };
+        unsafe { driver!(cuStreamCreateWithPriority(&mut raw, flags, priority))? };
         Ok(Arc::new(Self { gpu, raw, owned: true, end: Mutex::default() }))
     }
 

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::Engine;
-use super::combine::REDUCE_TILE_BYTES;
+use super::combine::{REDUCE_TILE_BYTES, WIDE};
 use super::leader::Lead;
 use super::program::Dialect;
 use super::stage::Stage;
 use crate::cuda::Queue;
 use crate::membership::topology::{GpuPath, MAX_GPU_RANKS};
-use crate::plan::{self, Kept, Mover, Place, Plan, Point, Staging};
+use crate::plan::{self, Area, Kept, Mover, Place, Plan, Point, Staging};
 use crate::sync::Seat;
 use crate::task::{self, Operands, Task};
 use crate::{Error, Result};
@@ -77,6 +77,13 @@ impl Engine {
     }
 }
 
+/// How far into its share a staged task starts. Stages that are misaligned as the arrays are allow wide
+/// accesses. All parties go by the same array.
+fn skew(tasks: &[Task], task: usize, operands: &Operands) -> usize {
+    let first = Place { rank: tasks[task].plan.senders.start, area: Area::Input, offset: 0 };
+    operands.address(tasks, task, first, 0, |_| 0) % WIDE
+}
+
 /// With no `stage`, the call is direct.
 fn follow_schedule(
     lead: &mut Lead,
@@ -100,13 +107,14 @@ fn follow_schedule(
     };
     let party_of =
         Task::by_array(tasks, if direct { &topology.worker_of } else { &topology.party_of });
-    let staging = if direct { Staging::Direct } else { Staging::Through(share) };
     let spares_context = topology.path == GpuPath::Relay
         && party >= topology.workers
         && stage.is_some_and(Stage::is_on_host);
     let kept = if spares_context { Kept::Staged } else { Kept::AtPublish };
     let schedule = |index: usize| {
         let workers = divided(&tasks[index].plan).then_some(topology.workers);
+        let room = || share - skew(tasks, index, operands);
+        let staging = if direct { Staging::Direct } else { Staging::Through(room()) };
         tasks[index].schedule(index, (party, &party_of), staging, workers, kept)
     };
     let load = |Task { plan, .. }: &Task| {
@@ -168,7 +176,10 @@ impl Mover for GpuMover<'_, '_> {
         targets: impl Iterator<Item = Place>,
     ) -> Result<()> {
         let (queue, turn) = (self.lead.queue, self.lead.leader.windows as usize % 2);
-        let stage = |rank| self.stage.expect("only a staged schedule names it").address(rank, turn);
+        let stage = |rank| {
+            self.stage.expect("only a staged schedule names it").address(rank, turn)
+                + skew(self.tasks, task, self.operands)
+        };
         let address = |place| self.operands.address(self.tasks, task, place, self.share, stage);
         let mut addresses: ArrayVec<_, { 2 * MAX_GPU_RANKS }> = sources.map(address).collect();
         let sources = addresses.len();

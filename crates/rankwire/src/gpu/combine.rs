@@ -10,7 +10,7 @@ use crate::{Reduction, Result};
 
 pub(super) const REDUCE_TILE_BYTES: usize = 8 << 10;
 const COPY_TILE_BYTES: usize = 16 << 10;
-const WIDE: usize = 16;
+pub(super) const WIDE: usize = 16;
 
 impl Writer {
     /// Adds a transfer from the first `sources` of the addresses to the rest. With no `rule`, it copies.

@@ -11,9 +11,46 @@ const ITEMS: usize = 4;
 /// The kernel counts items in 32 bits, so a transfer without gaps is cut into pieces this long.
 const PIECE_BYTES: usize = 1 << 30;
 
+/// One block does so many tiles in the time of the driver calls that it saves.
+const MOST_TILES_ALONE: usize = 4;
+const AWAITS_FLAG: u8 = 254;
+const SETS_FLAGS: u8 = 255;
+
+/// The address of a flag, as `FlagOps` takes it, and a state.
+pub(crate) type Flag = [u64; 2];
 type Words = ArrayVec<u64, { 3 + 4 * (MAX_DIMENSIONS + 1) }>;
 
 impl Writer {
+    /// Whether a transfer is short enough for `between_flags`.
+    pub fn is_short(transfer: &Transfer) -> bool {
+        transfer.count * transfer.size < PIECE_BYTES && encode(transfer).0 <= MOST_TILES_ALONE
+    }
+
+    /// Launches one block that awaits a flag, does a transfer and sets flags.
+    ///
+    /// # Safety
+    /// As for `write`.
+    pub unsafe fn between_flags(
+        &mut self,
+        queue: &Queue,
+        awaited: Option<Flag>,
+        transfer: &Transfer,
+        set: &[Flag],
+    ) -> Result<()> {
+        let on_flags = |kind: u8, flags: &[Flag]| {
+            let head = u64::from(kind) | (1 + 2 * flags.len() as u64) << 48;
+            Words::from_iter([head].into_iter().chain(flags.as_flattened().iter().copied()))
+        };
+        let first = awaited.map(|flag| on_flags(AWAITS_FLAG, &[flag]));
+        // With no tiles declared, the launch has one block.
+        for words in first.into_iter().chain([encode(transfer).1, on_flags(SETS_FLAGS, set)]) {
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.write(queue, 0, &words)? };
+        }
+        // SAFETY: as above.
+        unsafe { self.launch(queue) }
+    }
+
     /// Adds a transfer. One with gaps must be shorter than `SCATTERED_BYTES`.
     ///
     /// # Safety

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
+use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 
 use super::envelope::{Envelope, Letter};
@@ -27,6 +28,10 @@ pub(super) struct GpuPost {
     pub gpu: Gpu,
     writer: Writer,
     flags: FlagOps,
+    /// A short message's kernel can see to its flags, which saves driver calls. It must not displace
+    /// a peer's context, and as for collectives it waits only under MPS.
+    sets_in_kernels: bool,
+    waits_in_kernels: bool,
     pub free: FreeBlocks,
     own: FxHashMap<u64, OwnSegment>,
     own_bytes: u64,
@@ -150,24 +155,35 @@ impl State {
         set: &[(Letter, u32)],
     ) -> Result<()> {
         // What the host has seen happen, the stream need not wait for.
-        if let Some((letter, state)) =
-            wait.filter(|&(letter, state)| is_recording(queue) || !letter.is(state))
-        {
-            let flag = self.flag(letter)?;
-            self.gpu().waited_on.lock().unwrap().insert(letter.offset, letter);
-            self.gpu().flags.wait(flag, state);
+        let is_captured = is_recording(queue);
+        let wait = wait.filter(|&(letter, state)| is_captured || !letter.is(state));
+        let mut flag_of = |(letter, state): (Letter, u32)| Ok([self.flag(letter)?, state.into()]);
+        let mut awaited = wait.map(&mut flag_of).transpose()?;
+        let set: ArrayVec<_, 2> = set.iter().copied().map(flag_of).collect::<Result<_>>()?;
+        let GpuPost { waited_on, writer, flags, sets_in_kernels, waits_in_kernels, .. } =
+            self.gpu();
+        if let Some((letter, _)) = wait {
+            waited_on.lock().unwrap().insert(letter.offset, letter);
         }
         // SAFETY: the queue holds on to the segments, and the caller vouches for the transfer.
         unsafe {
+            let is_one_kernel = transfer.is_some_and(|(transfer, means)| {
+                *sets_in_kernels
+                    && means != Means::CopyEngines
+                    && !is_captured
+                    && Writer::is_short(&transfer)
+            });
+            let in_kernel = awaited.take_if(|_| is_one_kernel && *waits_in_kernels);
+            awaited.inspect(|&[flag, state]| flags.wait(flag, state as u32));
             if let Some((transfer, means)) = transfer {
-                self.gpu().flags.submit(queue)?;
-                carry(&mut self.gpu().writer, queue, &transfer, means)?;
+                flags.submit(queue)?;
+                if is_one_kernel {
+                    return writer.between_flags(queue, in_kernel, &transfer, &set);
+                }
+                carry(writer, queue, &transfer, means)?;
             }
-            for &(letter, state) in set {
-                let flag = self.flag(letter)?;
-                self.gpu().flags.set(flag, state);
-            }
-            self.gpu().flags.submit(queue)
+            set.iter().for_each(|&[flag, state]| flags.set(flag, state as u32));
+            flags.submit(queue)
         }
     }
 }
@@ -227,6 +243,9 @@ impl Mail {
             gpu,
             writer: Writer::alone(gpu)?,
             flags,
+            waits_in_kernels: gpu.under_mps(),
+            sets_in_kernels: gpu.under_mps()
+                || (0..self.board.size()).all(|peer| self.shares_process(peer)),
             free,
             own,
             own_bytes: 0,

@@ -85,7 +85,8 @@ impl Ferry {
     pub fn new(line: &Arc<Line>, gpu: Gpu) -> Result<Arc<Self>> {
         let direct = line.process.settings.hands_over(gpu);
         let start_thread = || {
-            let ((jobs, queued), errands) = (mpsc::channel::<(Job, Busy)>(), Arc::clone(&line.errands));
+            let ((jobs, queued), errands) =
+                (mpsc::channel::<(Job, Busy)>(), Arc::clone(&line.errands));
             let work = move || {
                 for (job, _busy) in queued {
                     job();

@@ -227,7 +227,7 @@ impl Member {
     fn side_queue(&mut self, after: &Mark) -> Result<Arc<Queue>> {
         let side = match &mut self.side {
             Some(side) => side,
-            none => none.insert(Queue::new(self.gpu.get()?)?),
+            none => none.insert(Queue::urgent(self.gpu.get()?)?),
         };
         after.hold_back(side).map(|()| Arc::clone(side))
     }

@@ -1,5 +1,7 @@
 //! Running collectives at once: singly, in batches, and the barrier.
 
+use smallvec::SmallVec;
+
 use super::{Collective, Root};
 use crate::call::{Call, Operation};
 use crate::data::Region;
@@ -31,7 +33,8 @@ impl Group {
             collectives.iter().map(|collective| collective.call(ranks)),
         )?;
         let Some(first) = collectives.first() else { return member.meet() };
-        let tasks = batch_tasks(collectives, rank, ranks, member.seat.size())
+        let mut tasks = SmallVec::new();
+        batch_tasks(collectives, &mut tasks, rank, ranks, member.seat.size())
             .map_err(|error| member.refuse(error))?;
         member.execute(&tasks, first.memory(), stream)
     }
@@ -113,15 +116,15 @@ impl Member {
 
 fn batch_tasks<'a>(
     collectives: &'a [Collective],
+    tasks: &mut SmallVec<[Task<'a>; 8]>,
     rank: usize,
     ranks: usize,
     on_host: usize,
-) -> Result<Vec<Task<'a>>> {
+) -> Result<()> {
     let refuse = |problem: String| Err(Error::invalid("collectives", problem));
     if collectives.len() > MAX_BATCH {
         return refuse(format!("has {} calls, and the limit is {MAX_BATCH}", collectives.len()));
     }
-    let mut tasks = Vec::with_capacity(collectives.len());
     for (index, collective) in collectives.iter().enumerate() {
         if !collective.is_simple() {
             return refuse(format!(
@@ -141,7 +144,7 @@ fn batch_tasks<'a>(
         tasks.push(collective.task(rank, ranks)?);
     }
     // Across hosts, each task has a stage to itself.
-    if on_host == ranks { check_room(&tasks).map(|()| tasks) } else { Ok(tasks) }
+    if on_host == ranks { check_room(tasks) } else { Ok(()) }
 }
 
 fn writes_into(writer: &Collective, other: &Collective) -> bool {

@@ -1,6 +1,6 @@
 //! Tagged sends and receives.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rankwire::{Arrival, Collective, Group, MAX_BACKLOG_MESSAGES, Reduction::Sum, Result, Stream};
 
@@ -10,10 +10,12 @@ use crate::{Scenario, named};
 
 pub const ALL: &[Scenario] = named![
     a_ring_carries_any_length_between_any_memory,
+    long_messages_arrive_however_the_ranks_keep_up,
     tags_keep_their_own_order,
     started_receives_keep_their_places,
     probing_finds_any_sender,
     a_sender_is_held_back_by_a_slow_receiver,
+    what_was_received_never_holds_a_sender_back,
     started_receives_never_hold_a_sender_back,
     messages_pass_a_started_collective,
     a_wrong_length_or_type_names_both_calls,
@@ -52,6 +54,31 @@ fn a_ring_carries_any_length_between_any_memory(rank: &mut Rank) -> Result<()> {
         }
         Ok(())
     })
+}
+
+/// Elements of 12 bytes do not fill a chunk. A rank that is late, or dawdles, ends the use of a ring.
+fn long_messages_arrive_however_the_ranks_keep_up(rank: &mut Rank) -> Result<()> {
+    const LEN: usize = 400_003;
+    let ((previous, next), Rank { group, me, size, .. }) = (rank.ring(), rank);
+    let long = |from, number| bytemuck::cast_slice(&message(from, number, 3 * LEN)).to_vec();
+    let mut output = vec![[0u32; 3]; LEN];
+    for (number, delay) in [0, 0, 20, 60, 3000].into_iter().cycle().take(10).enumerate() {
+        let input: Vec<[u32; 3]> = long(*me, number);
+        group.barrier(Stream::NONE)?;
+        let due = Instant::now() + Duration::from_micros(delay * (*me as u64 % 2));
+        while Instant::now() < due {}
+        if number < 5 || *size == 1 {
+            group.send_receive((&input, next), (&mut output, previous), 0, Stream::NONE)?;
+        } else if *me == 0 {
+            group.send(&input, next, 0, Stream::NONE)?;
+            group.receive(&mut output, previous, 0, Stream::NONE)?;
+        } else {
+            group.receive(&mut output, previous, 0, Stream::NONE)?;
+            group.send(&input, next, 0, Stream::NONE)?;
+        }
+        assert!(output == long(previous, number), "message {number}");
+    }
+    Ok(())
 }
 
 fn tags_keep_their_own_order(rank: &mut Rank) -> Result<()> {
@@ -122,10 +149,25 @@ fn a_sender_is_held_back_by_a_slow_receiver(rank: &mut Rank) -> Result<()> {
             signals.wait(0, 0, MAX_BACKLOG_MESSAGES as u64, Stream::NONE)?;
             std::thread::sleep(Duration::from_millis(20));
         }
-        assert!(signals.value(0, 0)? <= (number + MAX_BACKLOG_MESSAGES) as u64);
+        // The last that was received may still count, so one more is let through.
+        assert!(signals.value(0, 0)? <= (number + MAX_BACKLOG_MESSAGES + 1) as u64);
         let mut received = [0];
         group.receive(&mut received, 0, 0, Stream::NONE)?;
         assert_eq!(received, [number]);
+    }
+    Ok(())
+}
+
+fn what_was_received_never_holds_a_sender_back(rank: &mut Rank) -> Result<()> {
+    let ((previous, next), Rank { group, .. }) = (rank.ring(), rank);
+    for count in [1, 1, 1, MAX_BACKLOG_MESSAGES + 1] {
+        (0..count).try_for_each(|number| group.send(&[number], next, 0, Stream::NONE))?;
+        group.barrier(Stream::NONE)?;
+        for number in 0..count {
+            let mut received = [usize::MAX];
+            group.receive(&mut received, previous, 0, Stream::NONE)?;
+            assert_eq!(received, [number]);
+        }
     }
     Ok(())
 }
