@@ -10,6 +10,8 @@ use crate::plan::layout::{Action, Axis, Lane, Layout, MAX_DIMENSIONS, Side, Tran
 /// Transfers with short runs take turns of this many elements.
 const TURN: usize = 512;
 const LOOK_AHEAD: usize = 48;
+/// The cache lines of so many scattered elements stay in a core's cache between exchanges.
+const CACHED_ELEMENTS: usize = 4096;
 
 /// # Safety
 /// All that the transfers name must be valid host memory, and they must be independent.
@@ -110,6 +112,9 @@ unsafe fn copy_scattered(transfer: &Transfer, elements: Range<usize>) {
     let widen = |&index: &u32| index as usize;
     match (list(source), list(target)) {
         (Some(from), Some(to)) => copy_each!(from.iter().map(widen), to.iter().map(widen)),
+        (Some(from), None) if from.len() <= CACHED_ELEMENTS => {
+            copy_each!(from.iter().map(widen), dense(target))
+        }
         (Some(from), None) => {
             // Scattered reads miss the cache and the page tables, and this overlaps more of them.
             let fetch = |(at, index)| {

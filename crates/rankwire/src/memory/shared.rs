@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags};
@@ -12,6 +13,8 @@ use crate::cuda::{Gpu, Pinned};
 use crate::{Error, Result};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Zeros that take up no memory until they are touched.
 pub(crate) fn create(bytes: usize) -> Result<OwnedFd> {
@@ -41,6 +44,8 @@ fn check_file_limit(bytes: u64) -> Result<()> {
 pub(crate) struct Mapping {
     start: *mut u8,
     bytes: usize,
+    /// In its file.
+    offset: u64,
     _unmap: Arc<Unmap>,
 }
 
@@ -58,28 +63,36 @@ impl Mapping {
 
     /// Pages that exist already, or that are `made` now, also past the end of `memory`.
     pub fn part(memory: BorrowedFd, offset: u64, bytes: usize, made: bool) -> Result<Self> {
+        let flags = if made { MapFlags::empty() } else { MapFlags::POPULATE };
+        let mapping = Self::at(memory, offset, bytes, flags)?;
         if made {
-            take_pages(memory, offset, bytes)?;
+            mapping.populate(memory, 0..bytes)?;
         }
-        Self::at(memory, offset, bytes, MapFlags::POPULATE)
+        Ok(mapping)
     }
 
+    /// A long one starts on a huge page.
     fn at(memory: BorrowedFd, offset: u64, bytes: usize, flags: MapFlags) -> Result<Self> {
+        let alignment = if bytes < HUGE_PAGE_BYTES { 1 } else { HUGE_PAGE_BYTES };
+        let room = bytes.saturating_add(alignment - 1);
         // SAFETY: the kernel picks a range that nothing else uses.
-        let start = unsafe {
-            mm::mmap(
-                std::ptr::null_mut(),
-                bytes,
-                READ_WRITE,
-                MapFlags::SHARED | flags,
-                memory,
-                offset,
-            )
-        };
-        let start: *mut u8 = start
-            .map_err(|error| Error::os("map shared memory")(format!("{bytes} bytes: {error}")))?
-            .cast();
-        Ok(Self { start, bytes, _unmap: Arc::new(Unmap(start as usize..start as usize + bytes)) })
+        let reserved =
+            unsafe { mm::mmap_anonymous(null_mut(), room, ProtFlags::empty(), MapFlags::PRIVATE) };
+        let reserved: *mut u8 = reserved.map_err(cannot_map(bytes))?.cast();
+        let _unmap = Arc::new(Unmap(reserved as usize..reserved as usize + room));
+        let start = reserved.map_addr(|address| address.next_multiple_of(alignment));
+        let mapping = Self { start, bytes, offset, _unmap };
+        mapping.map(memory, 0..bytes, flags).map(|()| mapping)
+    }
+
+    fn map(&self, memory: BorrowedFd, pages: Range<usize>, flags: MapFlags) -> Result<()> {
+        assert!(pages.end <= self.bytes);
+        let (start, offset) = (self.start.wrapping_add(pages.start), self.offset + pages.start as u64);
+        let flags = MapFlags::SHARED | MapFlags::FIXED | flags;
+        // SAFETY: the range is this mapping's, and gets the pages that it has or is reserved for.
+        let mapped =
+            unsafe { mm::mmap(start.cast(), pages.len(), READ_WRITE, flags, memory, offset) };
+        mapped.map(drop).map_err(cannot_map(pages.len()))
     }
 
     /// Lets `gpu` address the first `bytes`, or all if there are fewer.
@@ -96,23 +109,31 @@ impl Mapping {
     /// Takes these whole pages of `memory` now, on this thread's NUMA node, so that a shortage is
     /// an error here and not a signal later.
     pub fn populate(&self, memory: BorrowedFd, pages: Range<usize>) -> Result<()> {
-        assert!(pages.end <= self.bytes);
-        let (offset, flags) =
-            (pages.start as u64, MapFlags::SHARED | MapFlags::FIXED | MapFlags::POPULATE);
-        take_pages(memory, offset, pages.len())?;
-        // SAFETY: this maps the same pages over themselves, within this mapping.
-        let mapped = unsafe {
-            mm::mmap(
-                self.start.add(pages.start).cast(),
-                pages.len(),
-                READ_WRITE,
-                flags,
-                memory,
-                offset,
-            )
-        };
-        mapped.map(drop).map_err(Error::os("map shared memory"))
+        self.take_huge_pages(memory, pages.clone())?;
+        take_pages(memory, self.offset + pages.start as u64, pages.len())?;
+        self.map(memory, pages, MapFlags::POPULATE)
     }
+
+    /// Those that fit, for as long as the kernel grants them. Most systems give shared memory none
+    /// unless asked in this way.
+    fn take_huge_pages(&self, memory: BorrowedFd, pages: Range<usize>) -> Result<()> {
+        const MADV_COLLAPSE: libc::c_int = 25;
+        for huge in pages.start.div_ceil(HUGE_PAGE_BYTES)..pages.end / HUGE_PAGE_BYTES {
+            // It must have a page already, and lie within the file.
+            let start = huge * HUGE_PAGE_BYTES;
+            take_pages(memory, self.offset + (start + HUGE_PAGE_BYTES - 1) as u64, 1)?;
+            let start = self.start.wrapping_add(start).cast();
+            // SAFETY: this changes no contents.
+            if unsafe { libc::madvise(start, HUGE_PAGE_BYTES, MADV_COLLAPSE) } != 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn cannot_map(bytes: usize) -> impl FnOnce(rustix::io::Errno) -> Error {
+    move |error| Error::os("map shared memory")(format!("{bytes} bytes: {error}"))
 }
 
 pub(crate) fn take_pages(memory: BorrowedFd, offset: u64, bytes: usize) -> Result<()> {
