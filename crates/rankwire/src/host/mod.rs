@@ -8,6 +8,7 @@ mod combine;
 mod exchange;
 pub(crate) mod hint;
 pub(crate) mod layout;
+pub(crate) mod streaming;
 
 pub(crate) use combine::Lanes;
 pub use combine::{Reduce, Reducer};
@@ -15,7 +16,7 @@ pub(crate) use exchange::HostHalo;
 use smallvec::SmallVec;
 
 use crate::data::Region;
-use crate::plan::{self, Kept, Move, Mover, Place, Point, Staging};
+use crate::plan::{self, Area, Kept, Move, Mover, Place, Point, Staging};
 use crate::sync::{INLINE_BYTES, STAGE_BYTES, Seat};
 use crate::task::{self, Operands, Task};
 use crate::{Error, Result};
@@ -281,6 +282,7 @@ impl Executor {
         let (party, ranks, regions) = (seat.rank(), seat.size(), task::regions(tasks));
         let pays =
             |task: &Task| task.plan.longest_block() >= CACHED_BYTES || task.is_within_one_buffer();
+        let output_bytes = |task: &Task| task.outputs[0].len * task.element.size;
         let in_buffer = |region: &Region| region.buffer_of(seat).is_some();
         let opening = match () {
             () if ranks == 1 || tasks.iter().all(pays) && regions.clone().all(in_buffer) => OFFERS,
@@ -308,6 +310,7 @@ impl Executor {
             lanes,
             direct: false,
             is_ahead: false,
+            streams: streaming::outgrows_the_cache(tasks.iter().map(output_bytes).sum()),
             share,
             window_round,
         };
@@ -353,6 +356,8 @@ struct HostMover<'a> {
     direct: bool,
     /// The schedule has not yet reached its first barrier, which the opening round has stood for.
     is_ahead: bool,
+    /// The outputs are too long to stay in the cache.
+    streams: bool,
     share: usize,
     /// The round that publishes the current window.
     window_round: u64,
@@ -368,7 +373,7 @@ impl Mover for HostMover<'_> {
         task: usize,
         reduce: bool,
         bytes: usize,
-        sources: impl Iterator<Item = Place>,
+        mut sources: impl Iterator<Item = Place>,
         targets: impl Iterator<Item = Place>,
     ) -> Result<()> {
         if self.is_ahead {
@@ -378,6 +383,15 @@ impl Mover for HostMover<'_> {
         let address =
             |place| self.operands.address(self.tasks, task, place, self.share, stage) as *mut u8;
         let reducer = self.tasks[task].reducer.as_ref().filter(|_| reduce);
+        if reducer.is_none() && self.streams {
+            let source = address(sources.next().expect("a copy has a source"));
+            for target in targets.filter(|&target| address(target) != source) {
+                let copy = if target.area == Area::Stage { copy } else { streaming::copy };
+                // SAFETY: as below.
+                unsafe { copy(address(target), source, bytes) };
+            }
+            return Ok(());
+        }
         let sources = sources.map(|place| address(place).cast_const());
         // SAFETY: a schedule stays within the operands and stages, and gives each byte one writer
         // between two barriers. The rounds that are its barriers keep the board's rule 3.

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::Parcel;
 use super::envelope::{Letter, PACKED};
-use crate::host::layout;
+use crate::host::{layout, streaming};
 use crate::plan::layout::{Action, Side, Transfer};
 use crate::sync::protocol::Ring;
 
@@ -104,9 +104,21 @@ impl<'a> Chunks<'a> {
         let elements = chunk * self.each..self.parcel.count.min((chunk + 1) * self.each);
         let place = if in_ring { chunk % RING_CHUNKS } else { chunk };
         let block = self.block + place * self.each * self.parcel.element.size;
+        let (size, transfer) =
+            (self.parcel.element.size, self.parcel.chunk_transfer(block, &elements, packs));
+        let streams = !(packs && in_ring) && streaming::outgrows_the_cache(self.parcel.bytes());
         // SAFETY: see `new`. A sender packs only where the receiver has finished, and that unpacks
         // only what has been packed.
-        unsafe { layout::run(&self.parcel.chunk_transfer(block, &elements, packs), elements) };
+        unsafe {
+            match self.parcel.side().dense_address(size).filter(|_| streams) {
+                Some(array) => {
+                    let array = array + elements.start * size;
+                    let (target, source) = if packs { (block, array) } else { (array, block) };
+                    streaming::copy(target as _, source as _, elements.len() * size)
+                }
+                None => layout::run(&transfer, elements),
+            }
+        }
     }
 
     /// The envelope's progress once so many have been packed.

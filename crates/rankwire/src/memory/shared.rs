@@ -87,7 +87,8 @@ impl Mapping {
 
     fn map(&self, memory: BorrowedFd, pages: Range<usize>, flags: MapFlags) -> Result<()> {
         assert!(pages.end <= self.bytes);
-        let (start, offset) = (self.start.wrapping_add(pages.start), self.offset + pages.start as u64);
+        let (start, offset) =
+            (self.start.wrapping_add(pages.start), self.offset + pages.start as u64);
         let flags = MapFlags::SHARED | MapFlags::FIXED | flags;
         // SAFETY: the range is this mapping's, and gets the pages that it has or is reserved for.
         let mapped =
