@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::chunks::Meanwhile;
 use super::outbox::Address;
 use super::{MAX_BACKLOG_BYTES, MAX_BACKLOG_MESSAGES, Mail, Parcel, Tag};
 use crate::across::{Deliveries, Delivery, pipeline};
@@ -39,6 +40,8 @@ pub(super) struct FarMessage {
     lane: Lane,
     /// Its first chunk, if that has too.
     first: Option<Letter>,
+    /// How many chunks have been delivered.
+    delivered: usize,
 }
 
 impl FarMessage {
@@ -46,7 +49,12 @@ impl FarMessage {
         let Note { tag, call, number } =
             bytemuck::try_pod_read_unaligned(letter.note()).map_err(|_| garbled())?;
         let first = Some(letter).filter(|letter| letter.bytes() > 0);
-        Ok((Tag(tag), Self { call, lane: Lane { call: 0, part: number }, first }))
+        Ok((Tag(tag), Self { call, lane: Lane { call: 0, part: number }, first, delivered: 0 }))
+    }
+
+    /// If so, its other chunks follow without waiting for anything but earlier chunks.
+    pub fn is_from_a_host(&self) -> bool {
+        self.first.is_some()
     }
 
     /// Whether its data has started to arrive.
@@ -144,6 +152,7 @@ impl Mail {
         &Address { to, tag, call }: &Address,
         parcel: &Parcel,
         queue: Option<&Arc<Queue>>,
+        mut meanwhile: Meanwhile,
     ) -> Result<()> {
         let (line, mut chunks) = (self.line(), parcel.chunks(CHUNK_BYTES));
         let ferry = queue
@@ -177,7 +186,11 @@ impl Mail {
         };
         let sent = match queue.zip(ferry) {
             None => announce().and_then(|()| {
-                chunks.try_for_each(|elements| line.post(to, lane, pack(&[], elements)))
+                chunks.try_for_each(|elements| {
+                    line.post(to, lane, pack(&[], elements))?;
+                    meanwhile.as_mut().map(|work| work());
+                    Ok(())
+                })
             }),
             Some((queue, ferry)) => {
                 let queue_it = || ferry_parcel((&ferry, queue), parcel, (to, lane), None);
@@ -199,7 +212,7 @@ impl Mail {
         parcel: &Parcel,
         queue: Option<&Arc<Queue>>,
     ) -> Result<()> {
-        let (line, from, size) = (self.line(), peer - self.board.size(), parcel.element.size);
+        let (line, from) = (self.line(), peer - self.board.size());
         if let Some(queue) = queue {
             let (_entered, _crossing) = (queue.gpu.enter()?, Crossing::new(line));
             let ferry =
@@ -211,22 +224,35 @@ impl Mail {
                 Some(message.first),
             );
         }
-        for elements in parcel.chunks(CHUNK_BYTES) {
-            let (mut letter, bytes) = (message.next_chunk(line, from)?, elements.len() * size);
-            // SAFETY: the parcel is borrowed host memory, and the letter is checked to hold the chunk.
-            unsafe {
-                if let Some(start) = parcel.side().dense_address(size) {
-                    Hands::on_host(line)
-                        .read(letter, (start + elements.start * size, bytes))?
-                        .map_or(Ok(()), Loan::finish)?;
-                    continue;
-                }
+        while self.deliver_far_chunk(peer, &mut message, parcel)? {}
+        Ok(())
+    }
+
+    /// Into host memory. False if none is left.
+    pub(super) fn deliver_far_chunk(
+        &self,
+        peer: usize,
+        message: &mut FarMessage,
+        parcel: &Parcel,
+    ) -> Result<bool> {
+        let (line, from, size) = (self.line(), peer - self.board.size(), parcel.element.size);
+        let Some(elements) = parcel.chunks(CHUNK_BYTES).nth(message.delivered) else {
+            return Ok(false);
+        };
+        let (mut letter, bytes) = (message.next_chunk(line, from)?, elements.len() * size);
+        message.delivered += 1;
+        // SAFETY: the parcel is borrowed host memory, and the letter is checked to hold the chunk.
+        unsafe {
+            if let Some(start) = parcel.side().dense_address(size) {
+                let target = (start + elements.start * size, bytes);
+                Hands::on_host(line).read(letter, target)?.map_or(Ok(()), Loan::finish)?;
+            } else {
                 letter.check_bytes(bytes)?;
                 let block = line.open_letter(&mut letter)?.as_ptr() as usize;
                 layout::run(&parcel.chunk_transfer(block, &elements, false), elements);
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     pub(super) fn discard_far(&self, peer: usize, mut message: FarMessage) -> Result<()> {

@@ -252,13 +252,9 @@ impl Mail {
         self.find(claim, needed, |inbox, index| inbox.messages[index].1.call())
     }
 
-    /// The envelope of the claim's message, if that has come from this host.
-    pub(super) fn letter_of(&self, claim: Claim) -> Option<Letter> {
-        let look = |inbox: &mut Inbox, index: usize| match inbox.messages[index].1 {
-            Message::Near(letter) => Some(letter),
-            Message::Far(_) => None,
-        };
-        self.find(claim, false, look).ok()??
+    /// Has `look` see the claim's message, if that has come. Errors are left for its receive to find.
+    pub(super) fn look_at<R>(&self, claim: Claim, look: impl FnOnce(&Message) -> R) -> Option<R> {
+        self.find(claim, false, |inbox, index| look(&inbox.messages[index].1)).ok()?
     }
 
     /// Whether `receive` would return without waiting for the sender.

@@ -14,6 +14,7 @@
 //!
 //! Here a *peer* is a place at the board, or past those, a rank on another host: see `far`.
 
+mod both_ways;
 mod chunks;
 mod envelope;
 mod far;

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
 use super::chunks::Chunks;
-use super::envelope::{EMPTY, Envelope, FULL, Header, Kind, Letter, MATCHED, PACKED};
+use super::envelope::{EMPTY, Envelope, FULL, Kind, Letter, MATCHED, PACKED};
 use super::gpu::Means;
 use super::inbox::Message;
 use super::short::SHORT_BYTES;
-use super::{Claim, Mail, Parcel, Tag};
+use super::{Claim, Mail, Parcel};
 use crate::call::Operation;
 use crate::cuda::Queue;
 use crate::host::layout;
@@ -38,7 +38,7 @@ impl Mail {
     }
 
     #[inline(never)]
-    fn receive_any(
+    pub(super) fn receive_any(
         &self,
         claim: Claim,
         parcel: &Parcel,
@@ -122,60 +122,6 @@ impl Mail {
         letter.set(EMPTY);
         // A fault may have cut short what the sender's stream did before.
         self.check()
-    }
-
-    /// Sends and receives. Long host messages take turns, so that both can stay in their rings.
-    #[inline(always)]
-    pub fn send_receive(
-        &self,
-        (outgoing, to): (&Parcel, usize),
-        (incoming, from): (&Parcel, usize),
-        tag: Tag,
-        stream: &Stream,
-    ) -> Result<()> {
-        let (input, output) = (&outgoing.region, &incoming.region);
-        if incoming.takes_the_ring()
-            && self.far(from).is_none()
-            && output.gpu().is_none()
-            && output.check().is_ok()
-            && !input.overlaps(outgoing.element, output, incoming.element)
-        {
-            return self.take_turns((outgoing, to), (incoming, from), tag, stream);
-        }
-        self.send(to, tag, outgoing, stream, None)?;
-        self.receive(Claim::last(from, tag), incoming, stream, None)
-    }
-
-    #[inline(never)]
-    fn take_turns(
-        &self,
-        (outgoing, to): (&Parcel, usize),
-        (incoming, from): (&Parcel, usize),
-        tag: Tag,
-        stream: &Stream,
-    ) -> Result<()> {
-        let (claim, mut chunks) = (self.claim(from, tag), None);
-        let mut unpack_one = || {
-            chunks = chunks.take().or_else(|| self.chunks_ahead(claim, incoming));
-            let next = chunks.as_ref().map(|chunks| (chunks, chunks.unpacked()));
-            let next = next.filter(|(chunks, chunk)| chunks.is_packed(*chunk));
-            // SAFETY: it has been packed, and they go in order.
-            next.map(|(chunks, chunk)| unsafe { chunks.unpack(chunk) }).is_some()
-        };
-        self.send_while((to, tag), outgoing, stream, None, Some(&mut unpack_one))
-            .and_then(|()| self.receive_any(claim, incoming, stream, None))
-            .inspect_err(|_| self.withdraw(claim))
-    }
-
-    /// Those of the claim's message, if it has come and `receive` will find nothing wrong with it.
-    fn chunks_ahead<'a>(&self, claim: Claim, parcel: &'a Parcel) -> Option<Chunks<'a>> {
-        let letter = self.letter_of(claim).filter(|letter| {
-            let Header { kind, call, .. } = letter.header();
-            kind == Kind::OnHost && call == parcel.call(Operation::Send, false) && letter.is(FULL)
-        })?;
-        let block = self.lock().segments.address(letter.note(), parcel.bytes()).ok()?;
-        // SAFETY: the parcel is borrowed host memory that fits the message, which the claim reserves.
-        Some(unsafe { Chunks::new(parcel, letter, block as usize) })
     }
 
     /// Gives a message's block back unread, once it has been packed.

@@ -61,13 +61,13 @@ impl Mail {
         let far = self.far(to).map(|to| Address { to, ..address });
         let Some((queue, _)) = queue.filter(|_| parcel.bytes() > 0) else {
             return match far {
-                Some(address) => self.send_far(&address, parcel, None),
+                Some(address) => self.send_far(&address, parcel, None, meanwhile),
                 None => self.send_from_host(&address, parcel, aim, meanwhile),
             };
         };
         let _entered = queue.gpu.enter()?;
         if let Some(address) = far {
-            self.send_far(&address, parcel, Some(&queue))?;
+            self.send_far(&address, parcel, Some(&queue), None)?;
             return self.finish_unless_streamed(&queue, stream);
         }
         self.use_on(&queue)?;

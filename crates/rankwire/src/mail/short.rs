@@ -16,9 +16,13 @@ impl Mail {
         let State { inboxes, segments, .. } = &mut *self.lock();
         let Some(inbox) = inboxes.get_mut(&claim.from) else { return false };
         let Some(letter) = inbox.next_for(claim) else { return false };
-        let is_packed = |_| letter.mark.progress() == PACKED || (std::hint::spin_loop(), false).1;
-        if !(0..if self.crowded { 1 } else { QUICK_LOOKS }).any(is_packed) {
-            return false;
+        let mut looks = if self.crowded { 0 } else { QUICK_LOOKS };
+        while letter.mark.progress() != PACKED {
+            if looks == 0 {
+                return false;
+            }
+            looks -= 1;
+            std::hint::spin_loop();
         }
         let header = letter.header();
         let fits = { header.tag } == claim.tag
