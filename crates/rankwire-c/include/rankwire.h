@@ -107,6 +107,9 @@ typedef struct rankwire_halo rankwire_halo;
 // channel back to each sender for the same range.
 typedef struct rankwire_hub rankwire_hub;
 
+// A reproducible stream of random numbers.
+typedef struct rankwire_random rankwire_random;
+
 // The receiving end of a channel. From a start to its wait, the span belongs to the channel.
 typedef struct rankwire_receiver rankwire_receiver;
 
@@ -133,16 +136,6 @@ typedef struct rankwire_signals rankwire_signals;
 // wait for it. Any call takes NULL for no stream: its results are then there on return.
 typedef struct rankwire_stream rankwire_stream;
 
-// A function of the caller's that works on a group. It returns 0, or the status of the call that
-// failed, or any other number for a failure of its own. It must not throw.
-typedef int (*rankwire_body)(rankwire_group *group, void *context);
-
-// Some of a group's ranks.
-typedef uint32_t rankwire_scope;
-
-// Where elements live.
-typedef uint32_t rankwire_memory;
-
 // The type of an array's elements: a constant, or one that this process has made.
 typedef uint32_t rankwire_type;
 
@@ -156,6 +149,22 @@ typedef struct rankwire_array {
     rankwire_type element;
     uint32_t place;
 } rankwire_array;
+
+// How the elements of different ranks are combined, always in rank order.
+typedef uint32_t rankwire_reduction;
+
+// A function of the caller's. It must not throw.
+typedef void (*rankwire_function)(void *context);
+
+// A function of the caller's that works on a group. It returns 0, or the status of the call that
+// failed, or any other number for a failure of its own. It must not throw.
+typedef int (*rankwire_body)(rankwire_group *group, void *context);
+
+// Some of a group's ranks.
+typedef uint32_t rankwire_scope;
+
+// Where elements live.
+typedef uint32_t rankwire_memory;
 
 // What a buffer is now. The addresses are valid until it is grown or freed.
 typedef struct rankwire_buffer_info {
@@ -174,9 +183,6 @@ typedef struct rankwire_buffer_info {
 
 // Which collective. Each is as the function with that name.
 typedef uint32_t rankwire_operation;
-
-// How the elements of different ranks are combined, always in rank order.
-typedef uint32_t rankwire_reduction;
 
 // A reduction of the caller's own, for host memory. `total` has `count` elements from the lower
 // ranks, into which it merges those of the `next`. Anything but 0 as a result fails the group.
@@ -355,11 +361,40 @@ extern "C" {
 // Handles can be freed in any order. Freeing a group leaves it, without waiting.
 rankwire_status rankwire_free(void *handle);
 
+// A copy of the grid whose `rankwire_grid_all_reduce` keeps sums and averages to each rank, as a
+// domain-decomposed preconditioner needs. Other reductions stay global.
+rankwire_status rankwire_grid_with_local_sums(const rankwire_grid *grid,
+                                              rankwire_grid **copy);
+
+// As `rankwire_all_reduce`, unless the grid keeps sums local and it is one: then `data` stays as it is.
+rankwire_status rankwire_grid_all_reduce(const rankwire_grid *grid,
+                                         rankwire_group *group,
+                                         rankwire_array data,
+                                         rankwire_reduction reduction,
+                                         const rankwire_stream *stream);
+
+// This rank's own stream. It depends only on `seed`, the grid's extents and the rank's coordinates.
+rankwire_status rankwire_grid_random(const rankwire_grid *grid,
+                                     uint64_t seed,
+                                     rankwire_random **random);
+
+// The next 64 random bits.
+rankwire_status rankwire_random_bits(rankwire_random *random, uint64_t *bits);
+
+// The next number from 0 up to but not including 1.
+rankwire_status rankwire_random_uniform(rankwire_random *random, double *number);
+
 // The message of this thread's last failure, or "". It is valid until the next one.
 const char *rankwire_last_error(void);
 
 // The library's version, as in "0.1.0".
 const char *rankwire_version(void);
+
+// Runs `body`. Whenever a call in it waits on this thread, `callback` is called over and over, so that
+// a host runtime's scheduler keeps turning. It may use other groups than the one that waits.
+rankwire_status rankwire_while_waiting(rankwire_function callback,
+                                       rankwire_function body,
+                                       void *context);
 
 // Makes this process one rank of its job, and returns once all have joined.
 //

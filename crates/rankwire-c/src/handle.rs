@@ -54,7 +54,7 @@ macro_rules! names {
 
 names!(
     group, cluster, stream, buffer, request, sending, receiving, sender, receiver, hub, signals,
-    grid, halo, graph
+    grid, halo, graph, random
 );
 
 /// Makes handles to a type stand for an object.

@@ -9,6 +9,7 @@
 mod argument;
 mod handle;
 
+mod solver;
 mod status;
 
 mod world;

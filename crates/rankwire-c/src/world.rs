@@ -60,6 +60,24 @@ fn rank_of(
     })
 }
 
+/// A function of the caller's. It must not throw.
+pub type rankwire_function = Option<extern "C-unwind" fn(context: *mut c_void)>;
+
+/// Runs `body`. Whenever a call in it waits on this thread, `callback` is called over and over, so that
+/// a host runtime's scheduler keeps turning. It may use other groups than the one that waits.
+#[unsafe(no_mangle)]
+pub extern "C" fn rankwire_while_waiting(
+    callback: rankwire_function,
+    body: rankwire_function,
+    context: *mut c_void,
+) -> rankwire_status {
+    guarded(|| {
+        let (callback, body) = (given("callback", callback)?, given("body", body)?);
+        rankwire::while_waiting(|| callback(context), || body(context));
+        Ok(())
+    })
+}
+
 /// Makes this process one rank of its job, and returns once all have joined.
 ///
 /// The job is the processes that `rankwire run`, `mpirun`, `srun` or `torchrun` started on this

@@ -45,6 +45,31 @@ static void geometry(Rank *r) {
     CHECK(paths[r->me] == (r->memory == RANKWIRE_GPU ? RANKWIRE_PATH_SAME_GPU : RANKWIRE_PATH_SAME_HOST));
 }
 
+static void sums_can_stay_local(Rank *r) {
+    rankwire_grid *grid = column(r), *local;
+    rankwire_array data = ramp(r, 1, r->me);
+    OK(rankwire_grid_with_local_sums(grid, &local));
+    OK(rankwire_grid_all_reduce(keep(r, local), r->group, data, RANKWIRE_SUM, r->stream));
+    EXPECT(r, data, 1, r->me);
+    OK(rankwire_grid_all_reduce(local, r->group, data, RANKWIRE_MAX, r->stream));
+    OK(rankwire_grid_all_reduce(grid, r->group, data, RANKWIRE_SUM, r->stream));
+    EXPECT(r, data, 1, r->size * (r->size - 1));
+}
+
+static void random_numbers_repeat_and_differ_by_rank(Rank *r) {
+    rankwire_grid *grid = column(r);
+    rankwire_random *first, *again;
+    uint64_t bits, all[RANKS];
+    double number;
+    OK(rankwire_grid_random(grid, 7, &first));
+    OK(rankwire_grid_random(grid, 7, &again));
+    OK(rankwire_random_bits(keep(r, first), &bits));
+    OK(rankwire_random_uniform(keep(r, again), &number));
+    CHECK(number == (double)(bits >> 11) / (double)(1ull << 53));
+    OK(rankwire_all_gather(r->group, rankwire_host(&bits, 1, RANKWIRE_U64), rankwire_host(all, r->size, RANKWIRE_U64), NULL));
+    CHECK(all[r->next] != bits);
+}
+
 static void channels_by_direction(Rank *r) {
     rankwire_grid *grid = column(r);
     rankwire_array out = ramp(r, 2, 100 * r->me), into = ramp(r, 2, -1);
@@ -120,6 +145,8 @@ static void indexed_halos(Rank *r) {
 
 const Scenario GRIDS[] = {
     {"geometry", geometry},
+    {"local sums", sums_can_stay_local},
+    {"random numbers", random_numbers_repeat_and_differ_by_rank},
     {"channels by direction", channels_by_direction},
     {"Cartesian halos", cartesian_halos},
     {"indexed halos", indexed_halos},

@@ -126,6 +126,32 @@ static void one_sided(Rank *r) {
     INVALID(rankwire_signals_for_kernel(signals, r->stream, &value, sizeof value), "`size` is 8");
 }
 
+typedef struct {
+    Rank *r;
+    rankwire_group *other;
+    int32_t calls;
+} Waiting;
+
+static void wake_rank_0(void *context) {
+    Waiting *w = context;
+    if (w->calls++ == 0 && w->r->me == 1) OK(rankwire_send(w->other, rankwire_host(&w->calls, 1, RANKWIRE_I32), 0, 0, NULL));
+}
+
+static void meet(void *context) { OK(rankwire_barrier(((Waiting *)context)->r->group, NULL)); }
+
+// Rank 0 comes to the barrier only once rank 1 has been called back in it.
+static void called_back_while_waiting(Rank *r) {
+    Waiting waiting = {r, NULL, 0};
+    int32_t calls = 1;
+    OK(rankwire_split(r->group, 0, 0, &waiting.other));
+    keep(r, waiting.other);
+    if (r->me == 0) OK(rankwire_receive(waiting.other, rankwire_host(&calls, 1, RANKWIRE_I32), 1, 0, NULL));
+    OK(rankwire_while_waiting(wake_rank_0, meet, &waiting));
+    CHECK(calls == 1 && (r->me != 1 || waiting.calls > 0));
+    INVALID(rankwire_while_waiting(NULL, meet, &waiting), "`callback` is null");
+}
+
 const Scenario MESSAGES[] = {
-    {"tagged", tagged}, {"channels", channels}, {"hubs", hubs}, {"one-sided", one_sided}, {NULL, NULL},
+    {"tagged", tagged}, {"channels", channels}, {"hubs", hubs}, {"one-sided", one_sided},
+    {"while waiting", called_back_while_waiting}, {NULL, NULL},
 };
