@@ -2,7 +2,7 @@
 //! piles up outside the cache.
 
 use super::chunks::Chunks;
-use super::envelope::{FULL, Header, Kind};
+use super::envelope::{FULL, Kind};
 use super::inbox::Message;
 use super::{Claim, Mail, Parcel, Tag};
 use crate::call::Operation;
@@ -17,24 +17,20 @@ impl Mail {
         tag: Tag,
         stream: &Stream,
     ) -> Result<()> {
-        let (input, output) = (&outgoing.region, &incoming.region);
+        let (input, output, claim) = (&outgoing.region, &incoming.region, Claim::last(from, tag));
         if incoming.takes_the_ring()
             && self.far(from).is_some() == self.far(to).is_some()
             && output.gpu().is_none()
             && output.check().is_ok()
             && !input.overlaps(outgoing.element, output, incoming.element)
         {
-            let claim = self.claim(from, tag);
-            let outcome = match self.far(from) {
-                None => self.take_turns((outgoing, to), (incoming, claim), stream),
-                Some(_) => self.take_turns_far((outgoing, to), (incoming, claim), stream),
-            };
-            return outcome.inspect_err(|_| self.withdraw(claim));
+            return self.take_turns((outgoing, to), (incoming, claim), stream);
         }
         self.send(to, tag, outgoing, stream, None)?;
-        self.receive(Claim::last(from, tag), incoming, stream, None)
+        self.receive(claim, incoming, stream, None)
     }
 
+    /// Only a message that `receive` would find nothing wrong with is taken early.
     #[inline(never)]
     fn take_turns(
         &self,
@@ -42,64 +38,53 @@ impl Mail {
         (incoming, claim): (&Parcel, Claim),
         stream: &Stream,
     ) -> Result<()> {
-        let mut chunks = None;
-        let mut unpack_one = || {
-            chunks = chunks.take().or_else(|| self.chunks_ahead(claim, incoming));
-            let next = chunks.as_ref().map(|chunks| (chunks, chunks.unpacked()));
-            let next = next.filter(|(chunks, chunk)| chunks.is_packed(*chunk));
-            // SAFETY: it has been packed, and they go in order.
-            next.map(|(chunks, chunk)| unsafe { chunks.unpack(chunk) }).is_some()
+        let fits = |message: &Message| {
+            let is_flowing = match message {
+                Message::Near(letter) => letter.header().kind == Kind::OnHost && letter.is(FULL),
+                Message::Far(message) => message.is_from_a_host(),
+            };
+            is_flowing && message.call() == incoming.call(Operation::Send, false)
         };
-        self.send_while((to, claim.tag), outgoing, stream, None, Some(&mut unpack_one))?;
-        self.receive_any(claim, incoming, stream, None)
-    }
-
-    /// A rank waits for a chunk only after it has sent a later one, so the waits form no circle.
-    #[inline(never)]
-    fn take_turns_far(
-        &self,
-        (outgoing, to): (&Parcel, usize),
-        (incoming, claim): (&Parcel, Claim),
-        stream: &Stream,
-    ) -> Result<()> {
-        let (expected, mut taken, mut outcome) =
-            (incoming.call(Operation::Send, false), None, Ok(false));
-        let mut deliver_one = || -> Result<bool> {
-            let fits = |message: &Message| matches!(message, Message::Far(far) if far.call == expected && far.is_from_a_host());
-            if taken.is_none() && self.look_at(claim, fits) == Some(true) {
-                taken = self.take(claim)?;
+        let (mut taken, mut outcome) = (None, Ok(false));
+        let mut deliver_one = || {
+            if taken.is_none() {
+                taken = self.take_if(claim, false, fits)?;
             }
-            match &mut taken {
-                Some(Message::Far(message)) => {
-                    self.deliver_far_chunk(claim.from, message, incoming)
-                }
-                _ => Ok(false),
-            }
+            let deliver = |message| self.try_deliver_chunk(claim.from, message, incoming);
+            taken.as_mut().map_or(Ok(false), deliver)
         };
         let mut meanwhile = || {
-            outcome = std::mem::replace(&mut outcome, Ok(false)).and_then(|_| deliver_one());
+            if outcome.is_ok() {
+                outcome = deliver_one();
+            }
             outcome == Ok(true)
         };
         self.send_while((to, claim.tag), outgoing, stream, None, Some(&mut meanwhile))?;
-        let Some(Message::Far(message)) = taken else {
+        let Some(message) = taken else {
             return outcome.and_then(|_| self.receive_any(claim, incoming, stream, None));
         };
-        (outcome.and_then(|_| self.receive_far(claim.from, *message, incoming, None)))
-            .map_err(|error| self.fail(error))
+        let _span = self.span(Operation::Receive, incoming, claim.from);
+        let rest = outcome.and_then(|_| self.deliver(claim, message, incoming, None));
+        rest.map_err(|error| self.fail(error))
     }
 
-    /// Those of the claim's message, if it has come and `receive` will find nothing wrong with it.
-    fn chunks_ahead<'a>(&self, claim: Claim, parcel: &'a Parcel) -> Option<Chunks<'a>> {
-        let near = |message: &Message| match *message {
-            Message::Near(letter) => Some(letter),
-            Message::Far(_) => None,
+    /// False if the next has not come, or none is left. The message must fit the host parcel.
+    fn try_deliver_chunk(
+        &self,
+        from: usize,
+        message: &mut Message,
+        parcel: &Parcel,
+    ) -> Result<bool> {
+        let letter = match message {
+            Message::Near(letter) => *letter,
+            Message::Far(message) => return self.try_deliver_far_chunk(from, message, parcel),
         };
-        let letter = self.look_at(claim, near)?.filter(|letter| {
-            let Header { kind, call, .. } = letter.header();
-            kind == Kind::OnHost && call == parcel.call(Operation::Send, false) && letter.is(FULL)
-        })?;
-        let block = self.lock().segments.address(letter.note(), parcel.bytes()).ok()?;
-        // SAFETY: the parcel is borrowed host memory that fits the message, which the claim reserves.
-        Some(unsafe { Chunks::new(parcel, letter, block as usize) })
+        let block = self.lock().segments.address(letter.note(), parcel.bytes())?;
+        // SAFETY: the parcel is borrowed, the message has been taken, and chunks go in order.
+        unsafe {
+            let chunks = Chunks::new(parcel, letter, block as usize);
+            let next = Some(chunks.unpacked()).filter(|&next| chunks.is_packed(next));
+            Ok(next.map(|next| chunks.unpack(next)).is_some())
+        }
     }
 }

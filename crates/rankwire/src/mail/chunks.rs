@@ -17,8 +17,8 @@ const CHUNK_BYTES: usize = 32 << 10;
 const RING_CHUNKS: usize = 8;
 /// A shorter block stays in the cache anyway.
 const RING_FROM_BYTES: usize = 2 << 20;
-/// A sender waits for a place in the ring for a small part of the time that the ring saves.
-const PATIENT_BYTES_PER_SECOND: f64 = 50e9;
+/// In all, a sender waits for places in the ring for about as long as a copy to memory would take.
+const PATIENT_BYTES_PER_SECOND: f64 = 10e9;
 
 /// What a sender does between chunks. It says whether there was anything to do.
 pub(super) type Meanwhile<'a> = Option<&'a mut dyn FnMut() -> bool>;
@@ -139,18 +139,20 @@ impl<'a> Chunks<'a> {
     /// Waits a little for the receiver if it `may_spin`, and that has started or `meanwhile` is given.
     #[inline(never)]
     pub fn pack_rest(&self, may_spin: bool, mut meanwhile: Meanwhile) {
-        let patience = self.parcel.bytes() as f64 / PATIENT_BYTES_PER_SECOND;
+        let mut patience = self.parcel.bytes() as f64 / PATIENT_BYTES_PER_SECOND;
         let (mut ring, mut unpacked, is_expected) = (self.ring(), 0, meanwhile.is_some());
         let mut work = || meanwhile.as_mut().is_some_and(|work| work());
         for chunk in 1..self.count {
-            let mut stalled = None;
+            let mut idle_since = None;
             while let Some(counts) = ring.filter(|_| chunk >= unpacked + RING_CHUNKS) {
                 unpacked = counts.unpacked();
-                if chunk >= unpacked + RING_CHUNKS && !work() {
-                    let waited = stalled.get_or_insert_with(Instant::now).elapsed().as_secs_f64();
-                    ring = ring
-                        .filter(|_| may_spin && (is_expected || unpacked > 0) && waited < patience);
+                if chunk < unpacked + RING_CHUNKS || work() {
+                    idle_since = None;
+                    continue;
                 }
+                let now = Instant::now();
+                patience -= (now - idle_since.replace(now).unwrap_or(now)).as_secs_f64();
+                ring = ring.filter(|_| may_spin && (is_expected || unpacked > 0) && patience > 0.0);
             }
             self.carry(chunk, ring.is_some(), true);
             ring.inspect(|ring| ring.note_packed(chunk));

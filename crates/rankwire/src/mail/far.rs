@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -24,6 +25,8 @@ use crate::plan::layout::{Side, Transfer};
 use crate::{Result, Traffic};
 
 const CHUNK_BYTES: usize = PACKET_BYTES;
+/// How long a sender that takes turns waits for a chunk before it sends its next.
+const CHUNK_PATIENCE: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -38,7 +41,7 @@ struct Note {
 pub(super) struct FarMessage {
     pub call: Call,
     lane: Lane,
-    /// Its first chunk, if that has too.
+    /// Its first chunk that has not been delivered, if that has come too.
     first: Option<Letter>,
     /// How many chunks have been delivered.
     delivered: usize,
@@ -52,7 +55,7 @@ impl FarMessage {
         Ok((Tag(tag), Self { call, lane: Lane { call: 0, part: number }, first, delivered: 0 }))
     }
 
-    /// If so, its other chunks follow without waiting for anything but earlier chunks.
+    /// If so, its other chunks follow at once.
     pub fn is_from_a_host(&self) -> bool {
         self.first.is_some()
     }
@@ -228,8 +231,25 @@ impl Mail {
         Ok(())
     }
 
+    /// As `deliver_far_chunk`, and false too if that does not come soon.
+    pub(super) fn try_deliver_far_chunk(
+        &self,
+        peer: usize,
+        message: &mut FarMessage,
+        parcel: &Parcel,
+    ) -> Result<bool> {
+        let (from, started) = (peer - self.board.size(), Instant::now());
+        let is_left = parcel.chunks(CHUNK_BYTES).nth(message.delivered).is_some();
+        while is_left && !message.is_under_way(self.line(), from)? {
+            if self.crowded || started.elapsed() > CHUNK_PATIENCE {
+                return Ok(false);
+            }
+        }
+        self.deliver_far_chunk(peer, message, parcel)
+    }
+
     /// Into host memory. False if none is left.
-    pub(super) fn deliver_far_chunk(
+    fn deliver_far_chunk(
         &self,
         peer: usize,
         message: &mut FarMessage,

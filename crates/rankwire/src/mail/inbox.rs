@@ -235,26 +235,33 @@ impl Mail {
     /// As `find`, and the claim is over.
     #[inline]
     pub(super) fn take(&self, claim: Claim) -> Result<Option<Message>> {
-        self.find(claim, true, |inbox, index| {
-            let (_, message) = inbox.messages.remove(index).expect("it has been found");
+        self.take_if(claim, true, |_| true)
+    }
+
+    #[inline]
+    pub(super) fn take_if(
+        &self,
+        claim: Claim,
+        needed: bool,
+        is_wanted: impl FnOnce(&Message) -> bool,
+    ) -> Result<Option<Message>> {
+        let taken = self.find(claim, needed, |inbox, index| {
+            let index = Some(index).filter(|&index| is_wanted(&inbox.messages[index].1))?;
+            let (_, message) = inbox.messages.remove(index)?;
             if let Message::Far(far) = &message {
                 let tells = inbox.tally.count(far.call.bytes());
                 inbox.started.retain(|started| started.1 != claim.number);
                 self.note_started(claim.from, inbox, tells);
             }
             self.leave_line(inbox, claim);
-            message
-        })
+            Some(message)
+        });
+        taken.map(Option::flatten)
     }
 
     /// The call of the claim's message. See `find`.
     pub(super) fn peek(&self, claim: Claim, needed: bool) -> Result<Option<Call>> {
         self.find(claim, needed, |inbox, index| inbox.messages[index].1.call())
-    }
-
-    /// Has `look` see the claim's message, if that has come. Errors are left for its receive to find.
-    pub(super) fn look_at<R>(&self, claim: Claim, look: impl FnOnce(&Message) -> R) -> Option<R> {
-        self.find(claim, false, |inbox, index| look(&inbox.messages[index].1)).ok()?
     }
 
     /// Whether `receive` would return without waiting for the sender.

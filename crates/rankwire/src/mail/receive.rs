@@ -64,15 +64,26 @@ impl Mail {
             return Err(self.fail(Error::Mismatch { ranks, calls }));
         }
         let queue = queue.as_ref().map(|queue| &queue.0).filter(|_| parcel.bytes() > 0);
-        let delivered = match (message, queue) {
+        self.deliver(claim, message, parcel, queue).map_err(|error| self.fail(error))?;
+        queue.map_or(Ok(()), |queue| self.finish_unless_streamed(queue, stream))
+    }
+
+    /// What is left of a message that has been taken, and checked against the parcel.
+    #[inline]
+    pub(super) fn deliver(
+        &self,
+        claim: Claim,
+        message: Message,
+        parcel: &Parcel,
+        queue: Option<&Arc<Queue>>,
+    ) -> Result<()> {
+        match (message, queue) {
             (Message::Near(letter), None) => self.deliver_to_host(claim, letter, parcel),
             (Message::Near(letter), Some(queue)) => {
                 self.deliver_to_gpu(claim, letter, parcel, queue)
             }
             (Message::Far(message), _) => self.receive_far(claim.from, *message, parcel, queue),
-        };
-        delivered.map_err(|error| self.fail(error))?;
-        queue.map_or(Ok(()), |queue| self.finish_unless_streamed(queue, stream))
+        }
     }
 
     #[inline]
