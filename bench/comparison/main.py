@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from contextlib import nullcontext
@@ -130,7 +131,7 @@ def compare(
     arguments: argparse.Namespace, rankwire: Path, situation: str, ranks: int
 ) -> list[Cell]:
     threads = situation == "threads"
-    command = [str(rankwire), "bench", arguments.operations, "--json", f"--ranks={ranks}"]
+    command = [str(rankwire), "bench", "--json", f"--ranks={ranks}"]
     command += [f"--{name}={getattr(arguments, name)}" for name in ("memory", "sizes", *PLAIN)]
     command += [f"--mode={arguments.modes}", f"--batches={ENOUGH}", *["--threads"] * threads]
     command += ["--fixed-root"] * arguments.fixed_root
@@ -159,12 +160,16 @@ def compare(
             peer.environment = peer.environment | {"PEER_FIXED_ROOT": "1"}
     records: list[Record] = []
     venue: Venue = private_mps if situation == "mps" else lambda: nullcontext({})
+    # A host's speed drifts, so contestants follow each other closely where they start quickly.
+    one_by_one = situation in ("threads", "processes") and arguments.memory == "host" and not front
+    lots = arguments.operations.split(",") if one_by_one and not arguments.quick else []
     with Turns(venue, arguments.timeout) as turns:
         for number in range(arguments.rounds):
             print(f"{situation}, round {number + 1} of {arguments.rounds}", file=sys.stderr)
-            records += turns.round(ours, chosen)
-    # Python cannot time the trip of a cache line.
-    probes = not (front and front.peers)
+            for operations in lots or [arguments.operations]:
+                records += turns.round(ours, operations, chosen)
+    # Python cannot time the trip of a cache line, nor can ranks that outnumber the cores.
+    probes = not (front and front.peers) and ranks <= len(os.sched_getaffinity(0))
     by_trip = arguments.memory == "host" and situation not in TWO_HOSTS and probes
     cells = list(make_cells(situation, records, by_trip, FRONT_END if front else OURS))
     for cell in cells:

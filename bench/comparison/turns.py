@@ -37,8 +37,8 @@ class Turns(ExitStack):
         # Each is a name and its cases, which are not tried again.
         self.failures: set[tuple[str, str]] = set()
 
-    def round(self, ours: Contestant, peers: list[Contestant]) -> list[Record]:
-        output, _ = self.run(ours, [])
+    def round(self, ours: Contestant, operations: str, peers: list[Contestant]) -> list[Record]:
+        output, _ = self.run(ours, [operations])
         records = [record | {"name": OURS} for record in json.loads(output)]
         for cases in cases_of(records):
             for peer in peers:

@@ -56,7 +56,7 @@ impl Group {
         mail.wait_for_room(to)
     }
 
-    /// As [`send`](Self::send), but it never waits for `to`.
+    /// As [`send`](Self::send), but `to` never holds it back.
     pub fn start_send<T: Pod>(
         &self,
         data: &(impl Data<Item = T> + ?Sized),

@@ -187,6 +187,9 @@ fn play(role: &str) {
             check_path(world.gpu_path()?.unwrap(), rankwire::processes()? == 1);
         }
         for (name, scenario) in chosen.iter().filter(|scenario| mpi::allows(scenario.0)) {
+            // A hang within the driver passes every timeout. This ends it, and shows how far it got.
+            // SAFETY: nothing else here uses the alarm.
+            unsafe { libc::alarm(scale("SUITE_PATIENCE", 120) as u32) };
             let started = std::time::Instant::now();
             scenario(&mut Rank::new(world, memory)?)
                 .inspect_err(|error| eprintln!("{name}: {error}"))?;
