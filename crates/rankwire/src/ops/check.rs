@@ -1,9 +1,13 @@
 //! From a collective's arguments to its fingerprint and its task, or to what is wrong with them.
+//!
+//! The checks fold down to a few instructions only while no pointer into the collective is stored, or
+//! chosen at run time. So they copy its fields first.
 
 use std::slice::from_ref;
 
 use super::{Collective, Root};
 use crate::call::{Call, Operation};
+use crate::data::Region;
 use crate::element::Element;
 use crate::plan::{Blocks, Plan};
 use crate::task::Task;
@@ -158,18 +162,13 @@ impl Collective<'_> {
 
     #[inline(always)]
     fn check_on_gpu(&self, rank: usize, pattern: &Plan) -> Result<()> {
-        let (sends, receives) = (pattern.sends(rank), pattern.receives(rank));
-        for (argument, region, used) in
-            [("input", &self.input, sends), ("output", &self.output, receives)]
-        {
-            if used && region.len > 0 && region.memory() == Memory::Host {
-                return Err(Error::invalid(
-                    argument,
-                    "is in host memory, but the other argument is in GPU memory",
-                ));
-            }
-        }
-        Ok(())
+        let on_host = |region: Region| region.len > 0 && region.memory() == Memory::Host;
+        let argument = match () {
+            () if pattern.sends(rank) && on_host(self.input) => "input",
+            () if pattern.receives(rank) && on_host(self.output) => "output",
+            () => return Ok(()),
+        };
+        Err(Error::invalid(argument, "is in host memory, but the other argument is in GPU memory"))
     }
 
     #[inline(always)]
@@ -190,10 +189,11 @@ impl Collective<'_> {
     /// Whether it is a gather or a scatter whose shorter array is this rank's block of the longer.
     #[inline(always)]
     fn keeps_own_block(&self, rank: usize, pattern: &Plan) -> bool {
+        let Self { input, output, send_counts, receive_counts, .. } = *self;
         let (block, whole, counts) = match (pattern.input_blocks(), pattern.output_blocks()) {
             _ if pattern.reduces() => return false,
-            (1, _) => (self.input, self.output, self.receive_counts),
-            (_, 1) => (self.output, self.input, self.send_counts),
+            (1, _) => (input, output, receive_counts),
+            (_, 1) => (output, input, send_counts),
             _ => return false,
         };
         let before = counts.map_or(rank.saturating_mul(block.len), |counts| {

@@ -68,10 +68,13 @@ impl Member {
             && let Some(total) = collective.unchecked_task(ranks).small_bytes()
         {
             self.seat.enter(collective.call(ranks))?;
-            return self.host.run_small(&mut self.seat, &[collective.unchecked_task(ranks)], total);
+            // Arrays are indexed, which keeps them in memory.
+            let (inputs, outputs) = (&[collective.input], &[collective.output]);
+            let task = Task { inputs, outputs, ..collective.unchecked_task(ranks) };
+            return self.host.run_small(&mut self.seat, &[task], total);
         }
         if collective.varies() {
-            return self.run_varying(&collective, stream);
+            return self.run_varying(&Collective { ..collective }, stream);
         }
         self.run(Collective { ..collective }, stream)
     }

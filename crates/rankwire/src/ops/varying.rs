@@ -16,6 +16,7 @@ use crate::host::SMALL_BYTES;
 use crate::member::Member;
 use crate::plan::{Blocks, Plan};
 use crate::sync::Seat;
+use crate::task::Task;
 use crate::{Buffer, Data, DataMut, Error, Group, Memory, Result, Stream};
 
 /// An output that [`Group::migrate`] can resize: a `Vec` or a [`Buffer`].
@@ -103,6 +104,20 @@ impl<'a> Collective<'a> {
     /// For `exchange_items`: all the items go to every rank.
     pub(crate) fn telling<T: 'static>(items: Region<'a>) -> Self {
         Self::new(Operation::AllGatherVarying, Element::of::<T>(), items, Region::EMPTY)
+    }
+
+    /// The elements that rank `from`, whose call this is, has for `to`.
+    #[inline(always)]
+    fn sends(&self, (from, to): (usize, usize), pattern: &Plan) -> usize {
+        let (counts, len) = (self.send_counts, self.input.len);
+        if pattern.links(from, to) { counts.map_or(len, |counts| counts[to]) } else { 0 }
+    }
+
+    /// The elements that rank `to`, whose call this is, expects of `from`.
+    #[inline(always)]
+    fn expects(&self, (from, to): (usize, usize), pattern: &Plan) -> usize {
+        let (counts, len) = (self.receive_counts, self.output.len);
+        if pattern.links(from, to) { counts.map_or(len, |counts| counts[from]) } else { 0 }
     }
 }
 
@@ -237,57 +252,55 @@ impl Member {
         let (rank, ranks, round) = (self.rank(), self.size(), self.seat.round() + 1);
         let (pattern, size) = (collective.pattern(ranks), collective.element.size);
         let on_host = collective.memory() == Memory::Host;
-        let checked = collective
-            .check(rank, &pattern)
-            .and_then(|()| check_counts(collective, &pattern, rank));
-        let sent =
-            checked.and_then(|sent| if on_host { stream.wait().map(|()| sent) } else { Ok(sent) });
-        let bytes = sent.map_err(|error| self.refuse(error))? * size;
-
-        let (is_sender, is_receiver) = (pattern.sends(rank), pattern.receives(rank));
-        let sends = |to| match collective.send_counts {
-            _ if !(is_sender && pattern.receives(to)) => 0,
-            Some(counts) => counts[to],
-            None => collective.input.len,
-        };
-        let expects = |from| match collective.receive_counts {
-            _ if learns => ANY,
-            _ if !(is_receiver && pattern.sends(from)) => 0,
-            Some(counts) => counts[from],
-            None => collective.output.len,
-        };
-        if self.far.is_some() {
-            let (input, expects) =
-                ((&collective.input, collective.memory()), (!learns).then_some(expects));
-            // SAFETY: the input has been checked against the counts, and is borrowed for the call.
-            let deal = unsafe { self.announce_across((&pattern, size), input, sends, expects)? };
-            return Ok(Announced::Far(Box::new(deal)));
+        collective.check(rank, &pattern).map_err(|error| self.refuse(error))?;
+        let sent = check_counts(collective, &pattern, rank).map_err(|error| self.refuse(error))?;
+        if on_host {
+            stream.wait().map_err(|error| self.refuse(error))?;
         }
-        let carried = (on_host && bytes <= SMALL_BYTES).then_some(bytes);
+        if self.far.is_some() {
+            return self.announce_far(&Collective { ..*collective }, learns);
+        }
+        let sends = |to| collective.sends((rank, to), &pattern);
+        let expects = |from| if learns { ANY } else { collective.expects((from, rank), &pattern) };
+        let carried = Some(sent * size).filter(|&bytes| on_host && bytes <= SMALL_BYTES);
         // SAFETY: the input has been checked to hold `bytes`.
         unsafe { Notice::post(&mut self.seat, sends, expects, collective.input.start, carried) };
         self.seat.meet()?;
 
-        let mut table = std::mem::take(&mut self.table);
+        if self.table.len() != ranks * ranks {
+            self.table.resize(ranks * ranks, 0);
+        }
         // Once a peer has read this rank's notice, reading it here would be a cache miss.
-        let notice = |peer| Notice::of(&self.seat, peer);
-        table.clear();
-        table.resize(ranks * ranks, 0);
-        for from in pattern.senders.clone() {
-            for to in pattern.receivers() {
+        let (notice, mut carried) = (|peer| Notice::of(&self.seat, peer), carried.is_some());
+        for from in 0..ranks {
+            carried &= from == rank || notice(from).input().is_some();
+            for to in 0..ranks {
+                if !pattern.links(from, to) {
+                    self.table[from * ranks + to] = 0;
+                    continue;
+                }
                 let sent = if from == rank { sends(to) } else { notice(from).count(to) };
                 let expected =
                     if to == rank { expects(from) } else { notice(to).count(ranks + from) };
                 if sent != expected && expected != ANY {
                     return Err(self.counts_differ([from, to], [sent, expected]));
                 }
-                table[from * ranks + to] = sent * size;
+                self.table[from * ranks + to] = sent * size;
             }
         }
-        let carried = carried.is_some()
-            && (0..ranks).all(|peer| peer == rank || notice(peer).input().is_some());
-        self.table = table;
         Ok(Announced::Near { carried: carried.then_some(round) })
+    }
+
+    /// As `announce`, between hosts, for a collective that has been checked.
+    #[inline(never)]
+    fn announce_far(&mut self, collective: &Collective, learns: bool) -> Result<Announced> {
+        let (rank, pattern) = (self.rank(), collective.pattern(self.size()));
+        let sends = |to| collective.sends((rank, to), &pattern);
+        let expects = (!learns).then_some(|from| collective.expects((from, rank), &pattern));
+        let (input, size) = ((&collective.input, collective.memory()), collective.element.size);
+        // SAFETY: the input has been checked against the counts, and is borrowed for the call.
+        let deal = unsafe { self.announce_across((&pattern, size), input, sends, expects)? };
+        Ok(Announced::Far(Box::new(deal)))
     }
 
     /// Moves the data, into an output that is long enough for the table.
@@ -298,24 +311,34 @@ impl Member {
         announced: Announced,
         stream: &Stream,
     ) -> Result<()> {
-        let carried = match announced {
-            Announced::Near { carried } => carried,
-            Announced::Far(deal) => {
-                let task = collective.task_of(collective.pattern(self.size()));
-                return self.complete_across(&deal, &task, collective.memory(), stream);
-            }
-        };
-        let (ranks, table) = (self.seat.size(), std::mem::take(&mut self.table));
-        let task = collective.task_of(collective.pattern(ranks).with(Blocks::Table(&table)));
-        let outcome = match carried.filter(|&round| round == self.seat.round()) {
-            // SAFETY: each sender's input follows its counts, and no round has passed since.
-            Some(_) => unsafe {
-                let input_of =
-                    |seat: &Seat, sender| Notice::of(seat, sender).input().unwrap_or_default();
-                self.host.deliver(&mut self.seat, &task, input_of).map(|()| self.seat.swap_stages())
-            },
-            None => self.execute(&[task], collective.memory(), stream),
-        };
+        if !matches!(announced, Announced::Near { carried } if carried == Some(self.seat.round())) {
+            return self.fetch(&Collective { ..*collective }, announced, stream);
+        }
+        let plan = collective.pattern(self.seat.size()).with(Blocks::Table(&self.table));
+        let (inputs, outputs) = (&[collective.input], &[collective.output]);
+        let task = Task { inputs, outputs, ..collective.task_of(plan) };
+        let input_of = |seat: &Seat, sender| Notice::of(seat, sender).input().unwrap_or_default();
+        // SAFETY: each sender's input follows its counts, and no round has passed since.
+        unsafe { self.host.deliver(&mut self.seat, &task, input_of)? };
+        self.seat.swap_stages();
+        Ok(())
+    }
+
+    /// As `complete`, if the first round has not left the inputs at hand.
+    #[inline(never)]
+    fn fetch(
+        &mut self,
+        collective: &Collective,
+        announced: Announced,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (pattern, memory) = (collective.pattern(self.size()), collective.memory());
+        if let Announced::Far(deal) = announced {
+            return self.complete_across(&deal, &collective.task_of(pattern), memory, stream);
+        }
+        let table = std::mem::take(&mut self.table);
+        let task = collective.task_of(pattern.with(Blocks::Table(&table)));
+        let outcome = self.execute(&[task], memory, stream);
         self.table = table;
         outcome
     }
@@ -326,34 +349,35 @@ impl Member {
 fn check_counts(collective: &Collective, pattern: &Plan, rank: usize) -> Result<usize> {
     let both = collective.send_counts.is_some() && collective.receive_counts.is_some()
         || collective.operation == Operation::Migrate;
-    let total = |name, counts: Option<&[usize]>, holder, len: usize| {
-        let (name, Some(counts)) = (if both { name } else { "counts" }, counts) else {
-            return Ok(len);
-        };
-        if counts.len() != pattern.ranks {
-            return Err(Error::invalid(
-                name,
-                format_args!(
-                    "has {} entries, but the group has {} ranks",
-                    counts.len(),
-                    pattern.ranks
-                ),
-            ));
-        }
-        match counts.iter().map(|&count| count as u128).sum::<u128>() {
-            total if total <= len as u128 => Ok(total as usize),
-            total => Err(Error::invalid(
-                name,
-                format_args!("adds up to {total}, but `{holder}` has {len} elements"),
-            )),
-        }
-    };
-    if pattern.receives(rank) {
-        total("receive_counts", collective.receive_counts, "output", collective.output.len)?;
+    let named = |name| if both { name } else { "counts" };
+    let Collective { input, output, send_counts, receive_counts, .. } = *collective;
+    if let Some(counts) = receive_counts.filter(|_| pattern.receives(rank)) {
+        add_up((named("receive_counts"), counts), ("output", output.len), pattern.ranks)?;
     }
-    if pattern.sends(rank) {
-        total("send_counts", collective.send_counts, "input", collective.input.len)
-    } else {
-        Ok(0)
+    match send_counts {
+        _ if !pattern.sends(rank) => Ok(0),
+        Some(counts) => add_up((named("send_counts"), counts), ("input", input.len), pattern.ranks),
+        None => Ok(input.len),
+    }
+}
+
+/// Fails unless there is a count for each rank, and their `holder` is long enough.
+#[inline(always)]
+fn add_up(
+    (name, counts): (&'static str, &[usize]),
+    (holder, len): (&str, usize),
+    ranks: usize,
+) -> Result<usize> {
+    #[cold]
+    fn problem(counts: &[usize], holder: &str, len: usize, ranks: usize) -> String {
+        if counts.len() != ranks {
+            return format!("has {} entries, but the group has {ranks} ranks", counts.len());
+        }
+        let total: u128 = counts.iter().map(|&count| count as u128).sum();
+        format!("adds up to {total}, but `{holder}` has {len} elements")
+    }
+    match counts.iter().try_fold(len, |left, &count| left.checked_sub(count)) {
+        Some(left) if counts.len() == ranks => Ok(len - left),
+        _ => Err(Error::invalid(name, problem(counts, holder, len, ranks))),
     }
 }

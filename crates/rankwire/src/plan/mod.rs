@@ -162,6 +162,11 @@ impl Plan<'_> {
     }
 
     #[inline(always)]
+    pub fn links(&self, from: usize, to: usize) -> bool {
+        self.sends(from) && self.receives(to)
+    }
+
+    #[inline(always)]
     pub fn receivers(&self) -> impl Iterator<Item = usize> + Clone {
         self.receivers_among(0..usize::MAX)
     }

@@ -285,11 +285,12 @@ impl Seat {
 
     #[inline(always)]
     fn compare_calls(&mut self) -> Result<()> {
-        if self.peers().all(|peer| self.call_of(peer) == self.call) {
-            Ok(())
-        } else {
-            Err(self.disagreement())
+        for peer in self.peers() {
+            if self.call_of(peer) != self.call {
+                return Err(self.disagreement());
+            }
         }
+        Ok(())
     }
 
     /// The first half of [`meet`](Self::meet), which does not wait. Returns the round.
@@ -338,10 +339,10 @@ impl Seat {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn peers(&self) -> impl Iterator<Item = usize> + use<> {
         let rank = self.rank;
-        (0..self.size()).filter(move |&peer| peer != rank)
+        (0..self.size() - 1).map(move |other| other + usize::from(other >= rank))
     }
 
     #[inline]
