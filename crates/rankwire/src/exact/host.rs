@@ -60,7 +60,7 @@ fn in_blocks<T: Real, const DOT: bool, const LEVELS: usize>(
 fn unit_for<T: Real, const DOT: bool>(a: &[T], b: &[T]) -> i32 {
     let mut largest = 0;
     for (&a, &b) in a.iter().zip(b) {
-        let term: f64 = if DOT { a.into() * b.into() } else { a.into() };
+        let term = term::<DOT>(a.into(), b.into());
         largest = i32::max(largest, (term.abs().to_bits() >> 52) as i32);
     }
     // Two spare bits let later blocks be somewhat larger.
@@ -87,7 +87,7 @@ fn try_levels<T: Real, const DOT: bool, const LEVELS: usize>(
     let (mut changed, mut left_over) = (0, 0);
     for (&a, &b) in a.iter().zip(b) {
         let (a, b): (f64, f64) = (a.into(), b.into());
-        let term = if DOT { a * b } else { a };
+        let term = term::<DOT>(a, b);
         changed |= (term + shifters[0]).to_bits() ^ shifters[0].to_bits();
         left_over |= split(term, 0..LEVELS - usize::from(two_terms), &shifters, &mut sums);
         if two_terms {
@@ -110,6 +110,11 @@ fn try_levels<T: Real, const DOT: bool, const LEVELS: usize>(
         add(error_sums, 1..if two_terms { LEVELS } else { 0 });
     }
     exact
+}
+
+#[inline(always)]
+fn term<const DOT: bool>(a: f64, b: f64) -> f64 {
+    if DOT { a * b } else { a }
 }
 
 /// Adds the term's units at each level to `sums`, and gives the bits of what is left.

@@ -113,6 +113,11 @@ impl Head {
         self.data_at() + if self.bulk == 0 { self.bytes } else { 0 }
     }
 
+    /// Whether the end of its bulk is sent apart.
+    pub fn bulk_has_tail(&self) -> bool {
+        self.piece != 0
+    }
+
     /// The most that one message has of the packet.
     #[inline]
     pub fn packet_piece(&self) -> usize {

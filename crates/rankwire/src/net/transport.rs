@@ -176,7 +176,7 @@ impl Transport {
         // SAFETY: a draft's packet starts with room for its head.
         unsafe { packet.start().cast::<Head>().write_unaligned(head) };
         let job = |tag, span, over| {
-            let has_tail = tag != 0 && head.piece != 0;
+            let has_tail = tag != 0 && head.bulk_has_tail();
             Job { process, tag, sends: true, has_tail, span, started: None, over }
         };
         let (total, piece) = (head.packet_bytes(), head.packet_piece());
@@ -214,7 +214,7 @@ impl Transport {
 
     /// Starts to receive the bulk that `head` announces.
     pub fn fetch(&mut self, head: &Head, span: Span, over: Option<Arc<AtomicBool>>) {
-        let (process, tag, has_tail) = (head.process as usize, head.bulk, head.piece != 0);
+        let (process, tag, has_tail) = (head.process as usize, head.bulk, head.bulk_has_tail());
         let job = Job { process, tag, sends: false, has_tail, span, started: None, over };
         self.waiting.push_back(job);
     }
