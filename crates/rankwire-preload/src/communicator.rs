@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use rankwire::{Gpu, Group};
 
 use crate::mpi::{self, Handle};
-use crate::registry::{Recent, Registry, never_copy};
+use crate::registry::{Registry, never_copy};
 use crate::session;
 use crate::staging::Stage;
 
@@ -36,7 +36,6 @@ pub struct Member {
 
 /// None for a communicator that is left to MPI.
 static MEMBERS: Registry<Option<Member>> = Registry::new();
-thread_local!(static RECENT: Recent<Option<Member>> = const { Recent::new() });
 thread_local!(static FREEING: Cell<Handle> = const { Cell::new(0) });
 /// The oldest comes first.
 static IDLE: Mutex<Vec<Member>> = Mutex::new(Vec::new());
@@ -58,7 +57,7 @@ impl Member {
 #[inline(always)]
 pub unsafe fn member_of<'a>(comm: Handle) -> Option<&'a mut Member> {
     // SAFETY: the caller's promises are the same.
-    unsafe { (*MEMBERS.get(&RECENT, comm, move || watch(comm))?).as_mut() }
+    unsafe { (*MEMBERS.get(comm, move || watch(comm))?).as_mut() }
 }
 
 extern "C" fn release(comm: Handle, _: c_int, _: usize, _: usize) -> c_int {
@@ -160,7 +159,7 @@ unsafe fn found(world: &Group, comm: Handle, world_ranks: Vec<usize>) -> Option<
     if is_full != 0 {
         return None;
     }
-    let mut group = session::with_progress(|| world.part(&world_ranks, identity as u32)).ok()?;
+    let mut group = world.part(&world_ranks, identity as u32).ok()?;
     group.survive_mismatches().ok()?;
     Some(Member {
         group,

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use rankwire::bindings::{Element, Kind};
 
 use crate::mpi::{self, Handle};
-use crate::registry::{Recent, Registry, never_copy};
+use crate::registry::{Registry, never_copy};
 use crate::signature::Signature;
 
 pub const BYTE: Element = Element::number(Kind::Plain);
@@ -86,7 +86,6 @@ pub struct Datatype {
 }
 
 static DATATYPES: Registry<Datatype> = Registry::new();
-thread_local!(static RECENT: Recent<Datatype> = const { Recent::new() });
 
 extern "C" fn forget(handle: Handle, _: c_int, _: usize, _: usize) -> c_int {
     // SAFETY: a program does not free a type while a blocking call uses it.
@@ -102,7 +101,7 @@ impl Datatype {
     #[inline(always)]
     pub unsafe fn of<'a>(handle: Handle) -> Option<&'a Self> {
         // SAFETY: the caller vouches for the handle, whose entry is only read until it is freed.
-        unsafe { DATATYPES.get(&RECENT, handle, move || Self::watch(handle)).map(|entry| &*entry) }
+        unsafe { DATATYPES.get(handle, move || Self::watch(handle)).map(|entry| &*entry) }
     }
 
     /// `MPI_BYTE`, to stand in for the null type.

@@ -41,10 +41,7 @@ pub unsafe fn dispatch<'a>(
             let blank = Call::new(operation, member.group.rank(), member.group.size());
             // SAFETY: as above.
             unsafe {
-                match session::with_progress(
-                    #[inline(always)]
-                    || try_plain(describe(blank)?, comm, member),
-                ) {
+                match try_plain(describe(blank), comm, member) {
                     Some(true) => Some(mpi::SUCCESS),
                     // Describing it again keeps the first description in registers.
                     tried => {
@@ -64,7 +61,8 @@ pub unsafe fn dispatch<'a>(
 /// # Safety
 /// As for `dispatch`.
 #[inline(always)]
-unsafe fn try_plain(call: Call, comm: Handle, member: &mut Member) -> Option<bool> {
+unsafe fn try_plain(call: Option<Call>, comm: Handle, member: &mut Member) -> Option<bool> {
+    let call = call?;
     if call.operation == Operation::Barrier {
         return Some(member.group.barrier(Stream::NONE).is_ok());
     }
@@ -77,8 +75,7 @@ unsafe fn try_plain(call: Call, comm: Handle, member: &mut Member) -> Option<boo
 #[inline(never)]
 unsafe fn finish(call: Call, comm: Handle, member: &mut Member, was_tried: bool) -> Option<c_int> {
     // SAFETY: the caller's promise is the same.
-    let settle = || unsafe { settle(call, comm, member, was_tried) };
-    let problem = match session::with_progress(settle) {
+    let problem = match unsafe { settle(call, comm, member, was_tried) } {
         Ok(Route::Handled) => return Some(mpi::SUCCESS),
         Ok(Route::PassedOn) => return None,
         Ok(Route::Mismatched(problem)) => problem,

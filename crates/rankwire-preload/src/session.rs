@@ -5,9 +5,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, OnceLock, RwLock};
+use std::time::Duration;
 
 use rankwire::Reduction::BitOr;
-use rankwire::bindings::{host_identity, is_switched_on, join_as};
+use rankwire::bindings::{host_identity, is_switched_on, join_as, set_progress};
 use rankwire::{Cluster, Group, Result};
 
 use crate::mpi::{self, Handle};
@@ -45,6 +46,7 @@ pub unsafe fn start(status: c_int) -> c_int {
         // SAFETY: MPI is running, and all its processes are here.
         let session = unsafe { join() }.unwrap_or_else(|error| mpi::quit(error));
         *SESSION.write().unwrap() = Some(session);
+        set_progress(probe);
     }
     status
 }
@@ -89,7 +91,7 @@ pub unsafe fn end() {
     let Some(mut session) = SESSION.write().unwrap().take() else { return };
     // SAFETY: the program's other MPI calls are over.
     unsafe { communicator::leave_all() };
-    if let Err(error) = with_progress(|| stats::report(&mut session.world)) {
+    if let Err(error) = stats::report(&mut session.world) {
         mpi::tell(format_args!("the calls could not be counted: {error}"));
     }
     drop(session);
@@ -102,20 +104,15 @@ pub fn with_world<R>(body: impl FnOnce(&Group) -> R) -> Option<R> {
     SESSION.read().unwrap().as_ref().map(|session| body(&session.world))
 }
 
-/// Runs `body`, and keeps the program's pending messages moving whenever that waits.
-#[inline(always)]
-pub fn with_progress<R>(body: impl FnOnce() -> R) -> R {
+/// Keeps the program's pending messages moving while a call waits.
+fn probe(waited: Duration) {
     // A probe can enter the kernel, or give the core away, and most waits are over sooner.
-    const LOOKS_PER_PROBE: u32 = 16;
-    let mut looks = 0;
-    let look = move || {
-        looks = (looks + 1) % LOOKS_PER_PROBE;
-        if let Some(&silent) = SILENT.get().filter(|_| looks == 0) {
-            // SAFETY: this runs within the program's own call of MPI. No MPI's status is longer.
-            unsafe { mpi::Iprobe(0, 0, silent, &mut 0, [0u64; 8].as_mut_ptr().cast()) };
-        }
-    };
-    rankwire::while_waiting(look, body)
+    const GRACE: Duration = Duration::from_micros(20);
+    if let Some(&silent) = SILENT.get().filter(|_| waited > GRACE) {
+        // SAFETY: rankwire waits only within the program's own calls of MPI, or on a thread of its own
+        // if MPI allows any. No MPI's status is longer.
+        unsafe { mpi::Iprobe(0, 0, silent, &mut 0, [0u64; 8].as_mut_ptr().cast()) };
+    }
 }
 
 /// The bitwise or of all ranks' values, through the real MPI.

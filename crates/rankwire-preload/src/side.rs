@@ -98,7 +98,7 @@ impl<'a> Side<'a> {
     }
 
     #[inline(always)]
-    fn element(&self, index: isize) -> *mut u8 {
+    pub fn element(&self, index: isize) -> *mut u8 {
         self.base.wrapping_offset(index.wrapping_mul(self.datatype.extent))
     }
 
@@ -126,15 +126,13 @@ impl<'a> Side<'a> {
         if let Blocks::Listed(_, Some(_)) = self.blocks { self.ranks } else { 1 }
     }
 
-    /// A run's base address and its elements.
+    /// The index of a run's first element, and how many it has.
     #[inline(always)]
-    pub fn run(&self, index: usize) -> (*mut u8, usize) {
+    pub fn run(&self, index: usize) -> (isize, usize) {
         match self.blocks {
-            Blocks::One(count) => (self.base, count),
-            Blocks::Listed(_, Some(displacements)) => {
-                (self.element(displacements.at(index)), self.count(index))
-            }
-            _ => (self.base, self.elements_before(self.ranks)),
+            Blocks::One(count) => (0, count),
+            Blocks::Listed(_, Some(displacements)) => (displacements.at(index), self.count(index)),
+            _ => (0, self.elements_before(self.ranks)),
         }
     }
 }
@@ -155,15 +153,20 @@ impl Footprint {
     pub fn of(side: Option<Side>, other: Self) -> Self {
         let Some(side) = side else { return Self::NOTHING };
         let (datatype, mut own) = (side.datatype, Self { start: side.base, ..Self::NOTHING });
+        let (mut longest, mut end) = (0, None);
         for index in 0..side.runs() {
-            let (base, count) = side.run(index);
-            let (start, bytes) = (base.wrapping_offset(datatype.start), count * datatype.size);
-            if bytes > 0 {
-                own.start = if own.bytes == 0 { start } else { own.start };
-                own.has_whole_blocks &= datatype.is_gapless(count);
-                own.is_whole &= own.has_whole_blocks && start == own.start.wrapping_add(own.bytes);
-                (own.count, own.bytes) = (own.count + count, own.bytes + bytes);
+            let (first, count) = side.run(index);
+            if count > 0 && datatype.size > 0 {
+                match end.replace(first.wrapping_add_unsigned(count)) {
+                    None => own.start = side.element(first).wrapping_offset(datatype.start),
+                    Some(end) => own.is_whole &= first == end,
+                }
+                (own.count, longest) = (own.count + count, count.max(longest));
             }
+        }
+        own.bytes = own.count * datatype.size;
+        if !datatype.is_gapless(own.count) && own.count > 0 {
+            (own.is_whole, own.has_whole_blocks) = (false, datatype.is_gapless(longest));
         }
         Self {
             gpu: if own.start == other.start { other.gpu } else { gpu_holding(own.start) },

@@ -25,6 +25,7 @@ pub use crate::element::{Element, Erased, Kind};
 pub use crate::membership::{Interruption, set_interrupt};
 use crate::membership::{Job, Process};
 use crate::settings::Settings;
+pub use crate::sync::set_progress;
 use crate::world::{check_rank_count, greet, seats_of};
 use crate::{Buffer, Data, Error, Gpu, Group, Memory, Result, Stream};
 

@@ -1,9 +1,9 @@
-//! GPU copies for a front end whose callers' data must be rearranged before or after a call.
+//! Copies for a front end whose callers' data must be rearranged before or after a call.
 //!
-//! All of it is ordered on CUDA's legacy default stream, as calls with [`Stream::NONE`] are.
+//! GPU work is ordered on CUDA's legacy default stream, as calls with [`Stream::NONE`] are.
 
 use crate::cuda::Scratch;
-use crate::{Gpu, Result, Stream};
+use crate::{Gpu, Result, Stream, host};
 
 /// GPU memory of one rank's own, whose contents start out undefined.
 pub struct GpuScratch(Scratch);
@@ -25,9 +25,14 @@ impl GpuScratch {
 /// # Safety
 /// Each range must be valid, on `gpu` or on the host, and a target apart from its source.
 pub unsafe fn copy_on(
-    gpu: Gpu,
+    gpu: Option<Gpu>,
     mut copies: impl Iterator<Item = (*mut u8, *mut u8, usize)>,
 ) -> Result<()> {
+    let Some(gpu) = gpu else {
+        // SAFETY: the caller vouches for the ranges.
+        copies.for_each(|(target, source, bytes)| unsafe { host::copy(target, source, bytes) });
+        return Ok(());
+    };
     let (_entered, queue) = (gpu.enter()?, Stream::NONE.queue_on(gpu)?);
     // SAFETY: the caller vouches for the ranges, and the copies end before this returns.
     let queued = copies.try_for_each(|(target, source, bytes)| unsafe {

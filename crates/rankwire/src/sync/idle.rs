@@ -1,9 +1,24 @@
-//! The user's callback that runs while a call waits.
+//! The callbacks that run while a call waits: the user's, and a front end's.
 
 use std::any::Any;
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::NonNull;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+static PROGRESS: OnceLock<fn(Duration)> = OnceLock::new();
+
+/// Has every wait of this process call `progress` over and over, with the time that it has taken so
+/// far, and never sleep. Only the first function that is set counts.
+pub fn set_progress(progress: fn(Duration)) {
+    let _ = PROGRESS.set(progress);
+}
+
+/// Whether there was a function to call.
+pub(super) fn make_progress(waited: Duration) -> bool {
+    PROGRESS.get().inspect(|progress| progress(waited)).is_some()
+}
 
 struct Hook<'a> {
     callback: &'a mut dyn FnMut(),

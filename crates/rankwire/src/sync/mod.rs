@@ -15,7 +15,7 @@ mod wait;
 pub(crate) use crate::membership::Wait;
 pub(crate) use board::{Board, Fault, INLINE_BYTES, STAGE_BYTES};
 pub(crate) use idle::call_back;
-pub use idle::while_waiting;
+pub use idle::{set_progress, while_waiting};
 pub use seat::MAX_BATCH;
 pub(crate) use seat::{Seat, Token};
 pub(crate) use sentry::Sentry;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::idle::make_progress;
 use super::{Board, call_back};
 use crate::call::{Call, Operation};
 use crate::membership::{Patience, Process, Wait};
@@ -88,6 +89,7 @@ impl<'a> Waiter<'a> {
             // What this rank has sent may be what the awaited one is waiting for.
             let sending = wire.is_some_and(|wire| wire.pump());
             let waited = patience.waited();
+            let stays_awake = make_progress(waited) || called_back;
             if waited < SPIN_FOR && !self.crowded {
                 std::hint::spin_loop();
             } else if waited < YIELD_FOR {
@@ -99,7 +101,7 @@ impl<'a> Waiter<'a> {
                     described = waited;
                 }
                 match patience.check(world_rank, || self.process.explain(waiting())) {
-                    Ok(_) if called_back || waited < self.awake_for => std::thread::yield_now(),
+                    Ok(_) if stays_awake || waited < self.awake_for => std::thread::yield_now(),
                     Ok(longest) => {
                         let longest = match () {
                             () if sending => SENDING_NAP,
