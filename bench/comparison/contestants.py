@@ -14,6 +14,9 @@ CACHE = ROOT / ".cache" / "peers"
 SOURCES = ROOT / "bench" / "peers"
 APP = ROOT / "crates" / "rankwire-cli" / "src" / "bench"
 
+# The application's own loops must take as long in C++ as in Rust.
+AS_FAST_AS_RUST = ["-march=native", "-mprefer-vector-width=512", "-funroll-loops"]
+
 LOCAL = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -90,7 +93,7 @@ def build_host_peer(package: str) -> tuple[Path, Path]:
     install(package, prefix)
     program, lib = prefix / "bin" / "peer", prefix / "lib"
     if is_stale(program):
-        flags = ["-std=c++20", "-O3", "-march=native", "-mprefer-vector-width=512"]
+        flags = ["-std=c++20", "-O3", *AS_FAST_AS_RUST]
         flags += ["-DOMPI_SKIP_MPICXX", f"-I{prefix}/include", f"-L{lib}", f"-Wl,-rpath,{lib}"]
         run("c++", *flags, SOURCES / "host.cpp", "-lmpi", "-o", program)
     return prefix, program

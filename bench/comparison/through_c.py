@@ -1,7 +1,7 @@
 """rankwire through its C interface. With --built, the folder's c/ is a prefix to build against."""
 
 from .cells import Cell
-from .contestants import CACHE, ROOT, SOURCES, Contestant, is_stale, run
+from .contestants import AS_FAST_AS_RUST, CACHE, ROOT, SOURCES, Contestant, is_stale, run
 from .front_end import FrontEnd, Setting
 
 ALLOWED_US = 0.020
@@ -16,7 +16,7 @@ def contestant(setting: Setting) -> Contestant:
     program, lib = prefix / f"through_c_{setting.memory}", prefix / "lib"
     if is_stale(program) or (lib / "librankwire.so").stat().st_mtime > program.stat().st_mtime:
         compiler = {
-            "host": ["c++", "-march=native", "-mprefer-vector-width=512"],
+            "host": ["c++", *AS_FAST_AS_RUST],
             "gpu": ["nvcc", "-arch=native", "-x", "cu"],
         }[setting.memory]
         flags = ["-std=c++20", "-O3", f"-I{prefix}/include", f"-L{lib}", "-lrankwire"]

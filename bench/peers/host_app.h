@@ -35,7 +35,11 @@ struct HostApp {
     std::vector<std::vector<char>> arrays;
     uint64_t differences = 0;
 
-    void* allocate(size_t bytes) { return arrays.emplace_back(bytes, -1).data(); }
+    // Each starts 16 bytes into a page, as in crates/rankwire-cli/src/bench/store.rs.
+    void* allocate(size_t bytes) {
+        char* room = arrays.emplace_back(bytes + 4096, -1).data();
+        return room + (16 - uintptr_t(room)) % 4096;
+    }
     void release() { arrays.clear(); }
     void synchronize() {}
     bool wrong() { return std::exchange(differences, 0) != 0; }

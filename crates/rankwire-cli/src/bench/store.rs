@@ -8,6 +8,11 @@ use rankwire::{DataMut, GpuSlice, Group, Memory, Number, Result, ViewMut};
 use super::Interface;
 use super::operation::Shape;
 
+const PAGE_BYTES: usize = 4096;
+/// Where `malloc` puts a long array. Short ones go there too, as their place changes a call's time and
+/// would otherwise differ between contestants.
+const PLACE_IN_PAGE: usize = 16;
+
 /// Owns the memory of arrays.
 pub struct Store {
     pub memory: Memory,
@@ -41,7 +46,10 @@ impl Store {
         // SAFETY: the references end here.
         let allocation = unsafe {
             match self.memory {
-                Memory::Host => self.keep(vec![u64::MAX; words]).as_mut_ptr(),
+                Memory::Host => {
+                    let room = self.keep(vec![u64::MAX; words + PAGE_BYTES / 8]).as_mut_ptr();
+                    room.wrapping_byte_add(PLACE_IN_PAGE.wrapping_sub(room.addr()) % PAGE_BYTES)
+                }
                 // Behind a raw pointer, a buffer is treated like any other allocation.
                 Memory::Gpu => self.keep(world.alloc::<u64>(Memory::Gpu, words)?).as_ptr(),
             }
