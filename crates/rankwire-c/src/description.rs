@@ -88,7 +88,7 @@ pub(crate) fn reduction_of(reduction: rankwire_reduction) -> Result<Reduction> {
     choice("reduction", reduction, Reduction::ALL)
 }
 
-type Merge = dyn Fn(&mut [u8], &[u8]) -> bool + Send + Sync;
+type Merge = dyn Fn(&mut [u8], &mut [u8]) -> bool + Send + Sync;
 
 pub(crate) struct OwnReduction {
     custom: Custom<'static>,

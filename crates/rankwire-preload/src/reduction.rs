@@ -70,23 +70,20 @@ impl Op {
     ///
     /// # Safety
     /// The operation must be live, and `datatype` be gapless from offset 0.
-    pub unsafe fn merge(self, datatype: &Datatype, total: &mut [u8], next: &[u8]) -> bool {
-        // MPI leaves the result in the right operand.
-        let mut words = vec![0u128; next.len().div_ceil(size_of::<u128>())];
-        let right = &mut bytemuck::cast_slice_mut(&mut words)[..next.len()];
-        right.copy_from_slice(next);
+    pub unsafe fn merge(self, datatype: &Datatype, total: &mut [u8], next: &mut [u8]) -> bool {
         let count = (next.len() / datatype.size) as c_int;
         // SAFETY: both operands hold `count` elements, by the caller's promise.
         let status = unsafe {
             mpi::Reduce_local(
                 total.as_ptr(),
-                right.as_mut_ptr(),
+                next.as_mut_ptr(),
                 count,
                 datatype.handle,
                 self.handle,
             )
         };
-        total.copy_from_slice(right);
+        // MPI leaves the result in the right operand.
+        total.copy_from_slice(next);
         status == mpi::SUCCESS
     }
 

@@ -167,7 +167,7 @@ impl<'a> Transfer<'a> {
             output = member.stages[1].room(self.room(), gpu)?;
         }
 
-        let merge = |total: &mut [u8], next: &[u8]| {
+        let merge = |total: &mut [u8], next: &mut [u8]| {
             // SAFETY: the caller vouches for the operation, and `is_possible` for the type.
             call.op.is_some_and(|op| unsafe { op.merge(datatype, total, next) })
         };

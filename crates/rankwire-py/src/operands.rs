@@ -25,7 +25,7 @@ const REDUCTIONS: &[(&str, Reduction)] = &[
     ("logical_xor", Reduction::LogicalXor),
 ];
 
-type Merge = Box<dyn Fn(&mut [u8], &[u8]) -> bool + Send>;
+type Merge = Box<dyn Fn(&mut [u8], &mut [u8]) -> bool + Send>;
 
 /// A function of the user's.
 pub struct Function {

@@ -10,7 +10,7 @@ use crate::{Reduce, Reduction};
 /// The most that a custom function is given at once.
 const CHUNK_BYTES: usize = 16 << 10;
 
-type Merge<'a> = dyn Fn(&mut [u8], &[u8]) -> bool + 'a;
+type Merge<'a> = dyn Fn(&mut [u8], &mut [u8]) -> bool + 'a;
 
 /// A reduction of the user's own, on the host, that works on many elements at a time.
 pub struct Custom<'a> {
@@ -20,8 +20,8 @@ pub struct Custom<'a> {
 }
 
 impl<'a> Custom<'a> {
-    /// `merge` is given the total of the lower ranks, which it updates, and as many elements of the
-    /// next. Both are aligned to 16 bytes. If it returns false, the group fails.
+    /// `merge` is given the total of the lower ranks, which it updates, and a copy of as many
+    /// elements of the next. Both are aligned to 16 bytes. If it returns false, the group fails.
     pub fn new(merge: &'a Merge<'a>) -> Self {
         Self { merge, size: Cell::new(1) }
     }
