@@ -156,7 +156,11 @@ impl App {
             });
             if !checks {
                 marked.for_each(|(element, value)| *element = value);
-            } else if marked.fold(false, |wrong, (element, value)| wrong | (*element != value)) {
+                return Ok(());
+            }
+            // Comparing bits makes this as fast as the peers' loop.
+            let differences = marked.map(|(element, value)| (*element).to_bits() ^ value.to_bits());
+            if differences.fold(0, |all, bits| all | bits) != 0 {
                 self.wrong_on_host.set(true);
             }
         }
