@@ -98,7 +98,7 @@ impl<'a> Side<'a> {
     }
 
     #[inline(always)]
-    pub fn element(&self, index: isize) -> *mut u8 {
+    fn element(&self, index: isize) -> *mut u8 {
         self.base.wrapping_offset(index.wrapping_mul(self.datatype.extent))
     }
 
@@ -126,13 +126,15 @@ impl<'a> Side<'a> {
         if let Blocks::Listed(_, Some(_)) = self.blocks { self.ranks } else { 1 }
     }
 
-    /// The index of a run's first element, and how many it has.
+    /// A run's base address and its elements.
     #[inline(always)]
-    pub fn run(&self, index: usize) -> (isize, usize) {
+    pub fn run(&self, index: usize) -> (*mut u8, usize) {
         match self.blocks {
-            Blocks::One(count) => (0, count),
-            Blocks::Listed(_, Some(displacements)) => (displacements.at(index), self.count(index)),
-            _ => (0, self.elements_before(self.ranks)),
+            Blocks::One(count) => (self.base, count),
+            Blocks::Listed(_, Some(displacements)) => {
+                (self.element(displacements.at(index)), self.count(index))
+            }
+            _ => (self.base, self.elements_before(self.ranks)),
         }
     }
 }
@@ -155,18 +157,19 @@ impl Footprint {
         let (datatype, mut own) = (side.datatype, Self { start: side.base, ..Self::NOTHING });
         let (mut longest, mut end) = (0, None);
         for index in 0..side.runs() {
-            let (first, count) = side.run(index);
-            if count > 0 && datatype.size > 0 {
-                match end.replace(first.wrapping_add_unsigned(count)) {
-                    None => own.start = side.element(first).wrapping_offset(datatype.start),
-                    Some(end) => own.is_whole &= first == end,
+            let (base, count) = side.run(index);
+            let bytes = count * datatype.size;
+            if bytes > 0 {
+                match end.replace(base.wrapping_add(bytes)) {
+                    None => own.start = base.wrapping_offset(datatype.start),
+                    Some(end) => own.is_whole &= base == end,
                 }
                 (own.count, longest) = (own.count + count, count.max(longest));
             }
         }
         own.bytes = own.count * datatype.size;
-        if !datatype.is_gapless(own.count) && own.count > 0 {
-            (own.is_whole, own.has_whole_blocks) = (false, datatype.is_gapless(longest));
+        if longest > 0 && !datatype.is_gapless(longest) {
+            (own.is_whole, own.has_whole_blocks) = (false, false);
         }
         Self {
             gpu: if own.start == other.start { other.gpu } else { gpu_holding(own.start) },

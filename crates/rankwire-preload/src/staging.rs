@@ -63,9 +63,9 @@ pub unsafe fn copy(
     let datatype = side.datatype;
     let runs = (0..side.runs()).map(|index| side.run(index));
     let mut runs =
-        runs.filter(|run| run.1 * datatype.size > 0).scan(packed, |next, (first, count)| {
+        runs.filter(|run| run.1 * datatype.size > 0).scan(packed, |next, (base, count)| {
             let place = std::mem::replace(next, next.wrapping_add(count * datatype.size));
-            Some((side.element(first), count, place, count * datatype.size))
+            Some((base, count, place, count * datatype.size))
         });
     if !footprint.has_whole_blocks {
         let all_packed = runs.all(|(base, count, place, bytes)| {
