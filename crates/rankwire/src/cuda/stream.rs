@@ -88,11 +88,13 @@ impl Stream {
     /// Blocks until the stream is idle, before the host touches what its work may be using.
     #[inline]
     pub(crate) fn wait(&self) -> Result<()> {
-        self.0.as_ref().map_or(Ok(()), |queue| {
+        #[inline(never)]
+        fn wait_on(queue: &Queue) -> Result<()> {
             let _entered = queue.gpu.enter()?;
             queue.refuse_capture()?;
             queue.synchronize()
-        })
+        }
+        self.0.as_deref().map_or(Ok(()), wait_on)
     }
 
     /// The queue for work on `gpu`.

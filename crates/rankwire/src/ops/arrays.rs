@@ -30,7 +30,7 @@ impl Group {
     ) -> Result<()> {
         let Some(member) = &mut self.member()? else { return Ok(()) };
         let first = without_arrays(Operation::BroadcastArrays, arrays);
-        member.run_arrays(first, regions(arrays), Some(root), streams)
+        member.run_arrays(first, &mut regions(arrays), Some(root), streams)
     }
 
     /// Replaces each element of every array by its reduction over all arrays of all ranks, in the
@@ -43,10 +43,11 @@ impl Group {
     ) -> Result<()> {
         let Some(member) = &mut self.member()? else { return Ok(()) };
         let first = without_arrays(Operation::AllReduceArrays, arrays).reducing(reduction);
-        member.run_arrays(first, regions(arrays), None, streams)
+        member.run_arrays(first, &mut regions(arrays), None, streams)
     }
 }
 
+#[inline(always)]
 fn without_arrays<'a, T: Pod>(
     operation: Operation,
     arrays: &[impl DataMut<Item = T>],
@@ -61,10 +62,12 @@ fn regions(arrays: &mut [impl DataMut]) -> SmallVec<Region<'_>, 4> {
 }
 
 impl Member {
+    /// Inlined, as `run_quickly` is.
+    #[inline(always)]
     fn run_arrays<'a>(
         &mut self,
         mut collective: Collective<'a>,
-        mut arrays: SmallVec<Region<'a>, 4>,
+        arrays: &mut [Region<'a>],
         root: Option<(usize, usize)>,
         streams: &[&Stream],
     ) -> Result<()> {
@@ -75,32 +78,44 @@ impl Member {
             root.map(|(rank, array)| Root::Rank(rank.saturating_mul(each).saturating_add(array)));
         self.seat.enter(collective.call(ranks * each).arrays(each.min(255)))?;
         let pattern = collective.pattern(ranks * each);
-        let checked = check_arrays(&collective, &arrays, root, ranks, streams)
-            .and_then(|()| collective.check(rank * each, &pattern));
-        checked.map_err(|error| self.refuse(error))?;
+        check_arrays(collective.element, collective.unchecked, arrays, root, ranks, streams)
+            .map_err(|error| self.refuse(error))?;
+        collective.check(rank * each, &pattern).map_err(|error| self.refuse(error))?;
         let plan = pattern.with(Blocks::Equal(first.len * collective.element.size));
         let Collective { element, reducer, .. } = collective;
-
-        if first.memory() == Memory::Host {
-            streams
-                .iter()
-                .try_for_each(|stream| stream.wait())
-                .map_err(|error| self.refuse(error))?;
-            return self.execute(
-                &[Task { plan, inputs: &arrays, outputs: &arrays, element, reducer }],
-                Memory::Host,
-                Stream::NONE,
-            );
+        if first.memory() == Memory::Gpu {
+            let task = Task { plan, inputs: &[], outputs: &[], element, reducer };
+            return self.run_arrays_on_gpus(task, arrays, root, streams);
         }
-        let source = root.filter(|root| root.0 == rank).map(|root| root.1);
+        for stream in streams {
+            stream.wait().map_err(|error| self.refuse(error))?;
+        }
+        let task =
+            || Task { plan: plan.clone(), inputs: arrays, outputs: arrays, element, reducer };
+        match task().small_bytes().filter(|_| self.far.is_none()) {
+            Some(total) => self.host.run_small(&mut self.seat, &[task()], total),
+            None => self.execute(&[task()], Memory::Host, Stream::NONE),
+        }
+    }
+
+    /// Runs `task` on these arrays, or on their mirrors.
+    #[inline(never)]
+    fn run_arrays_on_gpus(
+        &mut self,
+        task: Task,
+        arrays: &mut [Region],
+        root: Option<(usize, usize)>,
+        streams: &[&Stream],
+    ) -> Result<()> {
+        let source = root.filter(|root| root.0 == self.rank()).map(|root| root.1);
         let role =
             if root.is_none() { Role::Reduce } else { source.map_or(Role::Receive, Role::Send) };
         let mirror_all = self.seat.process().settings.gpu_link != GpuLink::Auto;
         let fan = self.gpu.get().and_then(|home| {
-            Fan::gather(home, &mut arrays, plan.longest_block(), streams, role, mirror_all)
+            Fan::gather(home, arrays, task.plan.longest_block(), streams, role, mirror_all)
         });
         let fan = fan.map_err(|error| self.refuse(error))?;
-        let task = Task { plan, inputs: &arrays, outputs: &arrays, element, reducer };
+        let task = Task { inputs: arrays, outputs: arrays, ..task };
         Stream::lending(&fan.main, |stream| self.execute(&[task], Memory::Gpu, stream))?;
         fan.scatter().map_err(|error| self.seat.fail(error))?;
         if streams.is_empty() || streams.iter().any(|stream| stream.gpu().is_none()) {
@@ -111,19 +126,21 @@ impl Member {
     }
 }
 
+#[inline(always)]
 fn check_arrays(
-    collective: &Collective,
+    element: Element,
+    unchecked: Option<Element>,
     arrays: &[Region],
     root: Option<(usize, usize)>,
     ranks: usize,
     streams: &[&Stream],
 ) -> Result<()> {
-    let (each, element) = (arrays.len(), collective.element);
+    let each = arrays.len();
     let wrong = |problem: String| Err(Error::invalid("arrays", problem));
     if !(1..=MAX_BATCH).contains(&each) {
         return wrong(format!("has {each} arrays, but needs 1 to {MAX_BATCH}"));
     }
-    collective.unchecked.map_or(Ok(()), |other| other.check("arrays", element))?;
+    unchecked.map_or(Ok(()), |other| other.check("arrays", element))?;
     for (index, array) in arrays.iter().enumerate() {
         array.check()?;
         if array.len != arrays[0].len || array.memory() != arrays[0].memory() {
