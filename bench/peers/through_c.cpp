@@ -85,7 +85,7 @@ struct App : Work {
     bool in_buffers = false;
     rankwire_type type = RANKWIRE_F32;
     std::map<void*, rankwire_array> described;
-    std::vector<std::vector<char>> heap;
+    HostApp heap;
     std::vector<void*> handles;
 
     // As `made`, for a handle that lasts as long as the arrays.
@@ -95,7 +95,7 @@ struct App : Work {
     void* allocate(size_t bytes) {
         size_t size = type == RANKWIRE_F32 ? sizeof(float) : sizeof(double), len = (bytes + size - 1) / size;
         if (!in_buffers && MEMORY == RANKWIRE_HOST) {
-            void* data = heap.emplace_back(len * size, -1).data();
+            void* data = heap.allocate(len * size);
             return described[data] = rankwire_host(data, len, type), data;
         }
         auto* buffer = keep<rankwire_buffer>(rankwire_alloc, all, MEMORY, len, type);
@@ -107,7 +107,7 @@ struct App : Work {
     void release() {
         must(rankwire_synchronize(all, stream));
         for (; !handles.empty(); handles.pop_back()) must(rankwire_free(handles.back()));
-        described.clear(), heap.clear();
+        described.clear(), heap.release();
     }
 };
 
