@@ -120,6 +120,18 @@ void bottom() {
     }
 }
 
+// These blocks are too long to go through a copy. They lie end to end, though their indices are far apart.
+void resized_blocks() {
+    const int count = 20000;
+    MPI_Datatype row = row_of(count, MPI_INT), resized;
+    MPI_Type_create_resized(row, 0, sizeof(int), &resized);
+    std::vector<int> own(count, me), all(count * ranks, -1), ones(ranks, 1), places;
+    for (int rank = 0; rank < ranks; rank++) places.push_back(rank * count);
+    HANDLED(MPI_Allgatherv(own.data(), count, MPI_INT, all.data(), ones.data(), places.data(), committed(resized), WORLD));
+    for (int i = 0; i < count * ranks; i++) CHECK(all[i] == i / count);
+    MPI_Type_free(&resized), MPI_Type_free(&row);
+}
+
 void read_only_input() {
     for (int count : {1, 200000}) {
         size_t bytes = sizeof(int) * count * ranks;
@@ -278,5 +290,5 @@ int main(int, char** arguments) {
     return run_scenarios(arguments + 1, {SCENARIO(reductions), SCENARIO(pairs), SCENARIO(user_operations), SCENARIO(signatures), SCENARIO(bottom),
                                          SCENARIO(read_only_input), SCENARIO(progress), SCENARIO(reused_handles), SCENARIO(other_communicators),
                                          SCENARIO(many_communicators), SCENARIO(threads), SCENARIO(children), SCENARIO(large_counts),
-                                         SCENARIO(late_collectives), SCENARIO(no_cuda_context)});
+                                         SCENARIO(late_collectives), SCENARIO(resized_blocks), SCENARIO(no_cuda_context)});
 }

@@ -30,6 +30,7 @@ CORNERS = [
     "user_operations",
     "signatures",
     "bottom",
+    "resized_blocks",
     "read_only_input",
     "progress",
     "reused_handles",
