@@ -108,6 +108,30 @@ fn two_ranks_can_swap_stages_after_any_round() {
 }
 
 #[test]
+fn ranks_can_keep_the_stages_of_a_round_that_used_none() {
+    let body = |board: &Board, rank| {
+        let mut stages = Stages::default();
+        for (round, is_used) in (1..).zip([true, false, true, true, false, false, true]) {
+            let [own, other] = [rank, 1 - rank].map(|rank| {
+                let (desk, turn) = stages.place(rank, round);
+                is_used.then_some(&board.stages[desk][turn])
+            });
+            // SAFETY: loom checks it.
+            unsafe {
+                own.inspect(|own| own.write(round));
+                board.slot(rank, round).post(round, round);
+                spin(|| board.slot(1 - rank, round).has(round).then_some(()));
+                other.inspect(|other| assert_eq!(other.read(), round));
+            }
+            if !is_used {
+                stages.keep();
+            }
+        }
+    };
+    model(2, body, drop);
+}
+
+#[test]
 fn whoever_has_seen_all_posts_wakes_the_sleepers() {
     let body = |board: &Board, rank| {
         board.post(rank, 1);

@@ -8,12 +8,14 @@ use crate::sync::{INLINE_BYTES, STAGE_BYTES, Seat};
 pub(super) const ANY: usize = usize::MAX;
 
 // The first inline byte says which form a notice has.
-/// A word for each count, in the stage.
+/// A word for each count, with the form in its low byte: two ranks' words fill the inline bytes.
 const COUNTS: u8 = 0;
-/// The input follows them.
-const COUNTS_AND_INPUT: u8 = 1;
+/// The same, from a rank that has no input for the others.
+const COUNTS_AND_NOTHING: u8 = 1;
+/// The words are in the stage, and the input follows them.
+const COUNTS_AND_INPUT: u8 = 2;
 /// A signed byte for each count, then the input, all in the cache line that announces them.
-const SHORT: u8 = 2;
+const SHORT: u8 = 3;
 
 #[derive(Clone, Copy)]
 pub(super) struct Notice {
@@ -27,9 +29,15 @@ impl Notice {
     fn at(seat: &Seat, rank: usize, round: u64, form: u8) -> Self {
         let counts = match form {
             SHORT => seat.payload(rank, round, INLINE_BYTES).wrapping_add(1),
-            _ => seat.payload(rank, round, STAGE_BYTES),
+            COUNTS_AND_INPUT => seat.payload(rank, round, STAGE_BYTES),
+            _ => seat.payload(rank, round, Self::word_bytes(seat.size())),
         };
         Self { form, counts, ranks: seat.size() }
+    }
+
+    #[inline(always)]
+    fn word_bytes(ranks: usize) -> usize {
+        2 * ranks * size_of::<u64>()
     }
 
     /// Leaves this rank's for the next round.
@@ -43,7 +51,7 @@ impl Notice {
         expects: impl Fn(usize) -> usize,
         input: *const u8,
         carried: Option<usize>,
-    ) {
+    ) -> Self {
         let (ranks, round) = (seat.size(), seat.round() + 1);
         let (mut own, mut fits) = (Self::at(seat, seat.rank(), round, SHORT), false);
         // SAFETY: by the board's rule 3 this rank owns its next payloads. A stage has room for the
@@ -59,22 +67,25 @@ impl Notice {
                 }
             }
             if !fits {
-                own = Self::at(
-                    seat,
-                    seat.rank(),
-                    round,
-                    if carried.is_some() { COUNTS_AND_INPUT } else { COUNTS },
-                );
+                let form = match carried {
+                    None => COUNTS,
+                    Some(0) => COUNTS_AND_NOTHING,
+                    Some(_) => COUNTS_AND_INPUT,
+                };
+                own = Self::at(seat, seat.rank(), round, form);
                 for peer in 0..ranks {
-                    own.counts.cast::<usize>().add(peer).write(sends(peer));
-                    own.counts.cast::<usize>().add(ranks + peer).write(expects(peer));
+                    for (index, count) in [(peer, sends(peer)), (ranks + peer, expects(peer))] {
+                        let word = (count as u64) << 8 | u64::from(form);
+                        own.counts.cast::<u64>().add(index).write_unaligned(word.to_le());
+                    }
                 }
             }
             seat.offer(own.form);
-            if let Some((place, bytes)) = own.input().zip(carried) {
+            if let Some((place, bytes)) = own.input().zip(carried.filter(|&bytes| bytes > 0)) {
                 copy(place, input, bytes);
             }
         }
+        own
     }
 
     /// What `rank` posted for the round that has just been completed. Good until the next.
@@ -90,9 +101,18 @@ impl Notice {
         unsafe {
             match self.form {
                 SHORT => self.counts.add(index).read() as i8 as usize,
-                _ => self.counts.cast::<usize>().add(index).read(),
+                _ => {
+                    let word = self.counts.cast::<i64>().add(index).read_unaligned();
+                    (i64::from_le(word) >> 8) as usize
+                }
             }
         }
+    }
+
+    #[inline(always)]
+    pub fn is_inline(self) -> bool {
+        self.form == SHORT
+            || self.form != COUNTS_AND_INPUT && Self::word_bytes(self.ranks) <= INLINE_BYTES
     }
 
     #[inline(always)]
@@ -100,7 +120,7 @@ impl Notice {
         let counts = match self.form {
             SHORT => 2 * self.ranks,
             // Starting on a cache line makes it faster to copy.
-            _ => (2 * self.ranks * size_of::<usize>()).next_multiple_of(64),
+            _ => Self::word_bytes(self.ranks).next_multiple_of(64),
         };
         (self.form != COUNTS).then_some(self.counts.wrapping_add(counts))
     }

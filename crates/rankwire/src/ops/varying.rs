@@ -262,23 +262,23 @@ impl Member {
         }
         let sends = |to| collective.sends((rank, to), &pattern);
         let expects = |from| if learns { ANY } else { collective.expects((from, rank), &pattern) };
-        let carried = Some(sent * size).filter(|&bytes| on_host && bytes <= SMALL_BYTES);
+        let bytes = if pattern.is_read_by_others(rank) { sent * size } else { 0 };
+        let carried = Some(bytes).filter(|&bytes| on_host && bytes <= SMALL_BYTES);
+        let input = collective.input.start;
         // SAFETY: the input has been checked to hold `bytes`.
-        unsafe { Notice::post(&mut self.seat, sends, expects, collective.input.start, carried) };
+        let own = unsafe { Notice::post(&mut self.seat, sends, expects, input, carried) };
         self.seat.meet()?;
 
         if self.table.len() != ranks * ranks {
             self.table.resize(ranks * ranks, 0);
+        } else if pattern.root().is_some() {
+            self.table.fill(0);
         }
         // Once a peer has read this rank's notice, reading it here would be a cache miss.
         let (notice, mut carried) = (|peer| Notice::of(&self.seat, peer), carried.is_some());
-        for from in 0..ranks {
+        for from in pattern.senders.clone() {
             carried &= from == rank || notice(from).input().is_some();
-            for to in 0..ranks {
-                if !pattern.links(from, to) {
-                    self.table[from * ranks + to] = 0;
-                    continue;
-                }
+            for to in pattern.receivers() {
                 let sent = if from == rank { sends(to) } else { notice(from).count(to) };
                 let expected =
                     if to == rank { expects(from) } else { notice(to).count(ranks + from) };
@@ -287,6 +287,9 @@ impl Member {
                 }
                 self.table[from * ranks + to] = sent * size;
             }
+        }
+        if !carried && ranks == 2 && own.is_inline() && notice(1 - rank).is_inline() {
+            self.seat.keep_stages();
         }
         Ok(Announced::Near { carried: carried.then_some(round) })
     }

@@ -188,6 +188,12 @@ impl Plan<'_> {
         self.receivers().filter(move |&to| to >= first)
     }
 
+    /// Whether any rank but `from` may need its input.
+    #[inline(always)]
+    pub fn is_read_by_others(&self, from: usize) -> bool {
+        self.sends(from) && self.receivers != only(from)
+    }
+
     #[inline(always)]
     pub fn reduces(&self) -> bool {
         self.merge != Merge::Concatenate

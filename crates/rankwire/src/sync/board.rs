@@ -12,7 +12,8 @@
 //! 5. A mismatch or a departure makes ranks give up between calls. Whatever else does is first
 //!    raised as the group's *fault*, which is never cleared and ends every wait, on the host and on
 //!    the GPU.
-//! 6. Two ranks that have read only each other's stage in a round may both *swap*: see `Stages`.
+//! 6. Two ranks that have read only each other's stage in a round may both *swap*, and ranks that
+//!    have touched no stage in it may all *keep* theirs: see `Stages`.
 
 use std::cell::UnsafeCell;
 use std::ops::Range;

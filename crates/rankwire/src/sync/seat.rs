@@ -276,6 +276,13 @@ impl Seat {
         }
     }
 
+    /// Has the next round use the last one's stages. All ranks must call it, and none may have
+    /// touched those (rule 6).
+    #[inline]
+    pub fn keep_stages(&mut self) {
+        self.stages.keep();
+    }
+
     /// A round in which all ranks must be in the same call.
     #[inline(always)]
     pub fn meet(&mut self) -> Result<()> {

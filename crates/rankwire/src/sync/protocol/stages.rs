@@ -8,8 +8,8 @@ use super::Slot;
 /// One rank's record. All ranks' are alike between rounds.
 #[derive(Default)]
 pub(crate) struct Stages {
-    /// 1 after an odd number of swaps, when rounds use the other turn's stages.
-    swaps: u64,
+    /// 1 after an odd number of swaps and keeps, when rounds use the other turn's stages.
+    shifted: u64,
     /// By turn: 1 if the two ranks have each other's stage.
     crossed: [usize; 2],
 }
@@ -18,7 +18,7 @@ impl Stages {
     /// The desk and the turn of the stage that `rank` has for `round`.
     #[inline]
     pub fn place(&self, rank: usize, round: u64) -> (usize, usize) {
-        let turn = Slot::<()>::turn(round ^ self.swaps);
+        let turn = Slot::<()>::turn(round ^ self.shifted);
         (rank ^ self.crossed[turn], turn)
     }
 
@@ -27,6 +27,13 @@ impl Stages {
     #[inline]
     pub fn swap(&mut self, round: u64) {
         self.crossed[self.place(0, round).1] ^= 1;
-        self.swaps ^= 1;
+        self.keep();
+    }
+
+    /// Gives each rank, for the next round, the stage that it had for the last. All must do this, and
+    /// none may have touched a stage in that round.
+    #[inline]
+    pub fn keep(&mut self) {
+        self.shifted ^= 1;
     }
 }
