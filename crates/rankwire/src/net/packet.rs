@@ -16,6 +16,9 @@ pub(super) const ROOM: usize = PACKET_BYTES + (8 << 10);
 /// Up to this length, the allocator is faster than a list of spares, and copying than swapping.
 pub(super) const SHORT_BYTES: usize = 16 << 10;
 const MOST_SPARES: usize = 72;
+/// A longer block starts halfway between two multiples of this. UCX's messages start just before
+/// one and `malloc`'s memory just after, which makes UCX's copy the slow kind in `host::copy`.
+const SLACK_BYTES: usize = 128;
 
 /// The allocator would give these back to the kernel, and fault them in again.
 static SPARES: Mutex<Vec<Box<[MaybeUninit<u8>]>>> = Mutex::new(Vec::new());
@@ -31,9 +34,11 @@ unsafe impl Sync for Block {}
 impl Block {
     #[inline]
     pub fn new(bytes: usize) -> Self {
+        let with_slack = |bytes| Box::new_uninit_slice(bytes + SLACK_BYTES);
         Self(Box::into_raw(match bytes {
-            _ if bytes <= SHORT_BYTES || bytes > ROOM => Box::new_uninit_slice(bytes),
-            _ => SPARES.lock().unwrap().pop().unwrap_or_else(|| Box::new_uninit_slice(ROOM)),
+            _ if bytes <= SHORT_BYTES => Box::new_uninit_slice(bytes),
+            _ if bytes > ROOM => with_slack(bytes),
+            _ => SPARES.lock().unwrap().pop().unwrap_or_else(|| with_slack(ROOM)),
         }))
     }
 
@@ -47,7 +52,8 @@ impl Block {
 
     #[inline]
     pub fn start(&self) -> *mut u8 {
-        self.0.cast()
+        let (first, slack) = (self.0.cast::<u8>(), (SLACK_BYTES / 2).wrapping_sub(self.0.addr()));
+        if self.0.len() > SHORT_BYTES { first.wrapping_add(slack % SLACK_BYTES) } else { first }
     }
 }
 
@@ -56,7 +62,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: it came from a box, and this is its last use.
         let bytes = unsafe { Box::from_raw(self.0) };
-        if bytes.len() == ROOM
+        if bytes.len() == ROOM + SLACK_BYTES
             && let Ok(mut spares) = SPARES.try_lock()
             && spares.len() < MOST_SPARES
         {
@@ -213,6 +219,20 @@ impl Drop for Letter {
     fn drop(&mut self) {
         if let Some(orphans) = self.orphans.take() {
             orphans.lock().unwrap().push(self.head);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Block, ROOM, SHORT_BYTES, SLACK_BYTES};
+
+    #[test]
+    fn a_block_has_its_room_after_its_start() {
+        for bytes in [0, SHORT_BYTES, SHORT_BYTES + 1, ROOM, ROOM + 1, ROOM + SLACK_BYTES, ROOM] {
+            let block = Block::new(bytes);
+            assert!(block.start().addr() - block.0.addr() + bytes <= block.0.len(), "{bytes}");
+            assert!(bytes <= SHORT_BYTES || block.start().addr() % 128 == 64, "{bytes}");
         }
     }
 }
