@@ -46,7 +46,7 @@ int main() {
     report("the same on `MPI_COMM_SELF`", 2000, [&](bool preloaded, int) { sum(preloaded, MPI_COMM_SELF); });
     report("the same with a user's operation", 2000, [&](bool preloaded, int) { CALL(Allreduce)(in.data(), out.data(), 1, MPI_DOUBLE, own, WORLD); });
     report("512 KiB with a user's operation", 20, [&](bool preloaded, int) { CALL(Allreduce)(in.data(), out.data(), in.size(), MPI_DOUBLE, own, WORLD); });
-    report("`MPI_MAXLOC`, which is passed on", 2000, [&](bool preloaded, int) { CALL(Allreduce)(in.data(), out.data(), 1, MPI_DOUBLE_INT, MPI_MAXLOC, WORLD); });
+    report("`MPI_MAXLOC` of one pair", 2000, [&](bool preloaded, int) { CALL(Allreduce)(in.data(), out.data(), 1, MPI_DOUBLE_INT, MPI_MAXLOC, WORLD); });
     report("broadcast of 8 B, always from rank 0", 2000, [&](bool preloaded, int) { CALL(Bcast)(out.data(), 1, MPI_DOUBLE, 0, WORLD); });
     report("the same of 64 strided doubles", 2000, [&](bool preloaded, int) { CALL(Bcast)(out.data(), 1, column, 0, WORLD); });
     report("reduce of 8 B, always to rank 0", 2000, [&](bool preloaded, int) { CALL(Reduce)(in.data(), out.data(), 1, MPI_DOUBLE, MPI_SUM, 0, WORLD); });

@@ -24,6 +24,8 @@ pub enum Class {
     Byte,
     /// Characters, and Fortran's truth values, whose bits depend on the compiler.
     Symbol,
+    /// A value and its location.
+    Pair,
     Other,
 }
 
@@ -39,6 +41,8 @@ impl Class {
             "C_BOOL" | "CXX_BOOL" => Self::Bool,
             "BYTE" => Self::Byte,
             "CHAR" | "WCHAR" | "CHARACTER" | "LOGICAL" => Self::Symbol,
+            "FLOAT_INT" | "DOUBLE_INT" | "LONG_INT" | "LONG_DOUBLE_INT" => Self::Pair,
+            "" if ["2INT", "2INTEGER", "2REAL", "2DOUBLE_PRECISION"].contains(&name) => Self::Pair,
             stem if stem == "UINT" || stem.starts_with("UNSIGNED") => Self::Unsigned,
             stem if stem.ends_with("COMPLEX") => Self::Complex,
             _ => Self::Other,
@@ -53,7 +57,7 @@ impl Class {
             Self::Unsigned | Self::Bool | Self::Byte | Self::Symbol => &[U8, U16, U32, U64],
             Self::Float => &[F32, F64],
             Self::Complex => &[ComplexF32, ComplexF64],
-            Self::Other => &[],
+            Self::Pair | Self::Other => &[],
         };
         kinds.iter().copied().find(|&kind| Element::number(kind).size() == size).unwrap_or(Plain)
     }
@@ -83,6 +87,9 @@ pub struct Datatype {
     pub kind: Kind,
     /// The same as an element, if it is predefined.
     pub number: Element,
+    /// A pair as an element of `MPI_MINLOC`, and of `MPI_MAXLOC`. rankwire sees two custom reductions,
+    /// so it takes these to tell them apart.
+    pub located: [Element; 2],
 }
 
 static DATATYPES: Registry<Datatype> = Registry::new();
@@ -128,6 +135,7 @@ impl Datatype {
             class: Class::Other,
             kind: Kind::Plain,
             number: BYTE,
+            located: [BYTE; 2],
         }
     }
 
@@ -196,7 +204,12 @@ impl Datatype {
 
     /// Names are the same in every MPI, and handles are not.
     fn basic(self) -> Self {
-        let class = Class::of(&self.name());
+        let name = self.name();
+        let class = Class::of(&name);
+        if class == Class::Pair {
+            let located = |end| Element::plain(self.size, &format!("{end} {name}")).unwrap_or(BYTE);
+            return Self { class, located: ["least", "greatest"].map(located), ..self };
+        }
         let kind = class.kind(self.size);
         let typed = Self { class, kind, number: Element::number(kind), ..self };
         if matches!(class, Class::Byte | Class::Other) || self.size == 0 {

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::LazyLock;
 
 use rankwire::Reduction::{self, *};
-use rankwire::bindings::Kind;
+use rankwire::bindings::{Element, Kind};
 
 use crate::datatype::{Class, Datatype};
 use crate::mpi::{self, Handle};
@@ -27,6 +27,9 @@ const PREDEFINED: [(&str, c_int, Option<Reduction>); 15] = [
     ("no_op", 0x5800_000e, None),
     ("null", 0x1800_0000, None),
 ];
+
+/// The place of `MPI_MINLOC`, which `MPI_MAXLOC` follows.
+const MINLOC: usize = 10;
 
 static HANDLES: LazyLock<[Handle; PREDEFINED.len()]> = LazyLock::new(|| {
     PREDEFINED.map(|(name, number, _)| mpi::predefined(&format!("op_{name}"), number))
@@ -66,10 +69,20 @@ impl Op {
         (applies && datatype.kind != Kind::Plain).then_some(reduction)
     }
 
+    /// rankwire's element, if this locates an extreme among pairs of that type.
+    #[inline(always)]
+    pub fn located(self, datatype: &Datatype) -> Option<&Element> {
+        datatype
+            .located
+            .get(self.number?.wrapping_sub(MINLOC))
+            .filter(|_| datatype.class == Class::Pair)
+    }
+
     /// Sets `total` to its reduction with `next`, which comes from higher ranks.
     ///
     /// # Safety
-    /// The operation must be live, and `datatype` be gapless from offset 0.
+    /// The operation must be live, and the operands be laid out as `datatype` is from offset 0. A type's
+    /// padding must end at a multiple of 16 bytes, up to which there must be room.
     pub unsafe fn merge(self, datatype: &Datatype, total: &mut [u8], next: &mut [u8]) -> bool {
         let count = (next.len() / datatype.size) as c_int;
         // SAFETY: both operands hold `count` elements, by the caller's promise.

@@ -64,13 +64,14 @@ impl<'a> Transfer<'a> {
         // A program that works in place may have no room for a copy.
         let is_too_long = self.overwrites_input() && self.gpu.is_none() && self.room() > KEPT_BYTES;
         let datatype = self.datatype();
+        let is_on_host = sent.gpu.or(received.gpu).is_none();
         let can_reduce = self.call.op.is_none_or(|op| match op.number {
+            // A pair with padding is whole only if it is alone.
+            Some(_) if op.located(datatype).is_some() => is_on_host && sent.is_whole,
             Some(_) => op.builtin(datatype).is_some(),
             None => {
                 let is_array = datatype.is_gapless(2) && datatype.start == 0;
-                is_array
-                    && (1..=256).contains(&datatype.size)
-                    && sent.gpu.or(received.gpu).is_none()
+                is_array && (1..=256).contains(&datatype.size) && is_on_host
             }
         });
         can_reduce
@@ -117,7 +118,9 @@ impl<'a> Transfer<'a> {
     #[inline(always)]
     fn element(&self, datatype: &'a Datatype) -> (&'a Element, usize) {
         match self.call.op {
-            Some(op) if op.number.is_some() => (&datatype.number, 1),
+            Some(op) if op.number.is_some() => {
+                (op.located(datatype).unwrap_or(&datatype.number), 1)
+            }
             Some(_) => (&datatype.whole, 1),
             None if self.is_bytewise => (&BYTE, datatype.size),
             None => (&datatype.unit, datatype.units),

@@ -46,7 +46,27 @@ void reductions() {
     reduce_as<std::complex<double>>(MPI_C_DOUBLE_COMPLEX, {MPI_PROD}, false), reduce_as<long double>(MPI_LONG_DOUBLE, real, false);
 }
 
+// Values tie, so that locations decide.
+template <typename Value, typename Index> void locate(MPI_Datatype type, int count) {
+    struct Pair {
+        Value value;
+        Index index;
+    };
+    std::vector<Pair> own(count), found(count), model(count);
+    for (int i = 0; i < count; i++) own[i] = {Value((me + i) % 3 % 2 - 1), Index((me + i) % 2 ? me : -me - 1)};
+    for (MPI_Op op : {MPI_MAXLOC, MPI_MINLOC}) {
+        HANDLED(MPI_Allreduce(own.data(), found.data(), count, type, op, WORLD));
+        PMPI_Allreduce(own.data(), model.data(), count, type, op, WORLD);
+        for (int i = 0; i < count; i++) CHECK(found[i].value == model[i].value && found[i].index == model[i].index);
+    }
+}
+
 void pairs() {
+    locate<double, int>(MPI_DOUBLE_INT, 1), locate<long, int>(MPI_LONG_INT, 1), locate<long double, int>(MPI_LONG_DOUBLE_INT, 1);
+    for (int count : {1, 30000}) {
+        locate<float, int>(MPI_FLOAT_INT, count), locate<int, int>(MPI_2INT, count), locate<int, int>(MPI_2INTEGER, count);
+        locate<float, float>(MPI_2REAL, count), locate<double, double>(MPI_2DOUBLE_PRECISION, count);
+    }
     struct {
         double value;
         int index, padding;
@@ -56,6 +76,9 @@ void pairs() {
         PMPI_Allreduce(own, model, 3, MPI_DOUBLE_INT, op, WORLD);
         for (int i = 0; i < 3; i++) CHECK(memcmp(&found[i], &model[i], 12) == 0);
     }
+    found[0] = {1, -me, 8 + me};
+    HANDLED(MPI_Allreduce(MPI_IN_PLACE, found, 1, MPI_DOUBLE_INT, MPI_MAXLOC, WORLD));
+    CHECK(found[0].index == 1 - ranks && found[0].padding == 8 + me);
     own[1].padding = 20 + me;
     HANDLED(MPI_Bcast(own, 3, MPI_DOUBLE_INT, 0, WORLD));
     CHECK(own[2].index == 9 && own[1].padding == 20 + me);

@@ -1,7 +1,10 @@
 //! Reductions that are chosen at run time.
 
 use std::cell::Cell;
+use std::iter::repeat_n;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use smallvec::SmallVec;
 
 use crate::element::{Element, Erased};
 use crate::host::{Lanes, Reducer};
@@ -21,7 +24,7 @@ pub struct Custom<'a> {
 
 impl<'a> Custom<'a> {
     /// `merge` is given the total of the lower ranks, which it updates, and a copy of as many
-    /// elements of the next. Both are aligned to 16 bytes. If it returns false, the group fails.
+    /// elements of the next. Both are aligned and padded to 16 bytes. If it returns false, the group fails.
     pub fn new(merge: &'a Merge<'a>) -> Self {
         Self { merge, size: Cell::new(1) }
     }
@@ -31,7 +34,8 @@ impl<'a> Custom<'a> {
     unsafe fn fold(&self, lanes: &Lanes) -> bool {
         let step = CHUNK_BYTES - CHUNK_BYTES % self.size.get();
         let words = step.min(lanes.bytes).div_ceil(size_of::<u128>());
-        let (mut total, mut next) = (vec![0u128; words], vec![0u128; words]);
+        let [mut total, mut next] =
+            [(); 2].map(|()| SmallVec::<u128, 4>::from_iter(repeat_n(0, words)));
         (0..lanes.bytes).step_by(step).all(|at| {
             let bytes = step.min(lanes.bytes - at);
             let [total, next] = [&mut total, &mut next]
