@@ -10,7 +10,22 @@ use crate::cuda::{Mark, Queue};
 use crate::member::Member;
 use crate::{Error, Group, Result, Stream};
 
-type Describe<D> = Box<dyn for<'a> Fn(&'a mut D) -> Collective<'a> + Send>;
+/// The caller's function that makes a collective of the data.
+trait Describe<D>: Send {
+    fn collective<'a>(&self, data: &'a mut D) -> Collective<'a>;
+
+    /// It is compiled with the function, so that the checks fold as a direct call's do.
+    fn run(&self, data: &mut D, member: &mut Member, stream: &Stream) -> Result<()> {
+        member.run_quickly(self.collective(data), stream)
+    }
+}
+
+impl<D, F: for<'a> Fn(&'a mut D) -> Collective<'a> + Send> Describe<D> for F {
+    #[inline(always)]
+    fn collective<'a>(&self, data: &'a mut D) -> Collective<'a> {
+        self(data)
+    }
+}
 
 /// A collective with the data that it works on, from [`Group::start`] or [`Group::plan`].
 ///
@@ -30,7 +45,7 @@ struct Flight {
 
 struct Work<D> {
     data: D,
-    describe: Describe<D>,
+    describe: Box<dyn Describe<D>>,
     /// On a GPU stream: what the collective must follow.
     after: Option<Mark>,
     /// What the caller's stream must follow.
@@ -72,7 +87,9 @@ impl Group {
         let mut request = Request::new(data, Box::new(describe));
         let work = request.idle_work();
         let checked = self.member().and_then(|member| {
-            member.map_or(Ok(()), |mut member| member.rehearse(&(work.describe)(&mut work.data)))
+            member.map_or(Ok(()), |mut member| {
+                member.rehearse(&work.describe.collective(&mut work.data))
+            })
         });
         work.outcome = checked.map(|()| None);
         request
@@ -80,7 +97,7 @@ impl Group {
 }
 
 impl<D: Send + 'static> Request<D> {
-    fn new(data: D, describe: Describe<D>) -> Self {
+    fn new(data: D, describe: Box<dyn Describe<D>>) -> Self {
         Self {
             work: Arc::new(Mutex::new(Work { data, describe, after: None, outcome: Ok(None) })),
             flight: None,
@@ -128,7 +145,9 @@ impl<D: Send + 'static> Request<D> {
     /// Runs it on this thread, as [`Group::run`] does, after waiting for the last run.
     pub fn run(&mut self, group: &mut Group, stream: &Stream) -> Result<&mut D> {
         let Work { data, describe, .. } = self.finish()?;
-        group.run(describe(data), stream)?;
+        if let Some(member) = &mut group.member()? {
+            describe.run(data, member, stream)?;
+        }
         Ok(data)
     }
 
@@ -181,7 +200,7 @@ impl<D: Send + 'static> Request<D> {
 /// Fixes what the collective follows now, so that it does not wait for work that is queued later.
 fn pin_order<D>(work: &mut Work<D>, group: &mut Group, queue: &Arc<Queue>) -> Result<Mark> {
     let now = Mark::new(queue)?;
-    let Collective { input, output, .. } = (work.describe)(&mut work.data);
+    let Collective { input, output, .. } = work.describe.collective(&mut work.data);
     [input, output]
         .iter()
         .filter_map(|region| region.storage())
@@ -197,7 +216,7 @@ impl<D: Send> Job for Mutex<Work<D>> {
         let Work { data, describe, after, outcome } =
             &mut *self.lock().unwrap_or_else(PoisonError::into_inner);
         let after = std::mem::replace(outcome, Ok(None)).map(|_| after.take());
-        let run = AssertUnwindSafe(|| member.run_aside(describe(data), after));
+        let run = AssertUnwindSafe(|| member.run_aside(&**describe, data, after));
         *outcome = catch_unwind(run)
             .unwrap_or_else(|_| Err(member.seat.fail(Error::invalid("describe", "panicked"))));
     }
@@ -205,20 +224,21 @@ impl<D: Send> Job for Mutex<Work<D>> {
 
 impl Member {
     /// Runs a collective on this rank's side stream if it is to follow `after`. Marks its end there.
-    fn run_aside(
+    fn run_aside<D>(
         &mut self,
-        collective: Collective,
+        describe: &dyn Describe<D>,
+        data: &mut D,
         after: Result<Option<Mark>>,
     ) -> Result<Option<Mark>> {
         let side = after.and_then(|after| after.map(|after| self.side_queue(&after)).transpose());
         match side {
             Ok(side) => {
                 let stream = Stream(side);
-                self.run_quickly(collective, &stream)?;
+                describe.run(data, self, &stream)?;
                 stream.0.as_ref().map(Mark::new).transpose()
             }
             Err(error) => {
-                self.seat.enter(collective.uncounted_call())?;
+                self.seat.enter(describe.collective(data).uncounted_call())?;
                 Err(self.refuse(error))
             }
         }
