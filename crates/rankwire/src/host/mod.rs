@@ -9,12 +9,14 @@ mod copy;
 mod exchange;
 pub(crate) mod hint;
 pub(crate) mod layout;
+pub(crate) mod race;
 pub(crate) mod streaming;
 
 pub(crate) use combine::Lanes;
 pub use combine::{Reduce, Reducer};
 pub(crate) use copy::copy;
 pub(crate) use exchange::HostHalo;
+use race::{Publisher, RACE_BYTES};
 use smallvec::SmallVec;
 
 use crate::data::Region;
@@ -44,6 +46,7 @@ pub(crate) struct Executor {
     party_of: Vec<usize>,
     operands: Operands,
     lanes: LaneLists,
+    publisher: Publisher,
 }
 
 /// Room for the addresses of a transfer.
@@ -170,6 +173,7 @@ impl Executor {
         Self {
             party_of: (0..ranks).collect(),
             operands: Operands::default(),
+            publisher: Publisher::default(),
             lanes: LaneLists {
                 sources: vec![std::ptr::null(); ranks],
                 targets: vec![std::ptr::null_mut(); ranks],
@@ -300,6 +304,7 @@ impl Executor {
             tasks,
             operands,
             lanes,
+            publisher: &mut self.publisher,
             direct: false,
             is_ahead: false,
             streams: streaming::outgrows_the_cache(tasks.iter().map(output_bytes).sum()),
@@ -345,6 +350,7 @@ struct HostMover<'a> {
     tasks: &'a [Task<'a>],
     operands: &'a mut Operands,
     lanes: &'a mut LaneLists,
+    publisher: &'a mut Publisher,
     direct: bool,
     /// The schedule has not yet reached its first barrier, which the opening round has stood for.
     is_ahead: bool,
@@ -379,12 +385,20 @@ impl Mover for HostMover<'_> {
         let address =
             |place| self.operands.address(self.tasks, task, place, self.share, stage) as *mut u8;
         let reducer = self.tasks[task].reducer.as_ref().filter(|_| reduce);
+        let mut sources = sources.map(|place| address(place).cast_const()).peekable();
+        let mut targets = targets.peekable();
+        let published =
+            targets.next_if(|place| place.area == Area::Stage && !reduce && bytes >= RACE_BYTES);
         let targets =
             targets.map(|place| (address(place), self.streams && place.area != Area::Stage));
-        let sources = sources.map(|place| address(place).cast_const());
         // SAFETY: a schedule stays within the operands and stages, and gives each byte one writer
         // between two barriers. The rounds that are its barriers keep the board's rule 3.
-        unsafe { self.lanes.transfer(reducer, bytes, sources, targets) }
+        unsafe {
+            if let Some((place, &source)) = published.zip(sources.peek()) {
+                self.publisher.copy(address(place), source, bytes);
+            }
+            self.lanes.transfer(reducer, bytes, sources, targets)
+        }
     }
 
     fn barrier(&mut self, point: Point) -> Result<()> {

@@ -1,5 +1,4 @@
-//! Copies that are too long for any cache to keep. They write past it, and so need not read their
-//! target first.
+//! Copies that write past the cache, and so need not read their target first.
 
 use std::sync::LazyLock;
 

@@ -1,20 +1,22 @@
 //! Packing and unpacking a block on the host, a *chunk* at a time, so that the two overlap.
 //!
 //! A long block would leave the cache before it is read. So while the receiver keeps up, chunks go
-//! round a *ring* at the block's start. Once it does not, the rest go to their own places. A receiver
-//! that is not a host never keeps up, and so finds the message in one piece.
+//! round a *ring* at the block's start. Once it does not, or memory has won a [`race`], the rest go to
+//! their own places. A receiver that is not a host never keeps up, and so finds the message in one piece.
 
 use std::ops::Range;
 use std::time::Instant;
 
 use super::Parcel;
 use super::envelope::{Letter, PACKED};
-use crate::host::{layout, streaming};
+use crate::host::{layout, race, streaming};
 use crate::plan::layout::{Action, Side, Transfer};
 use crate::sync::protocol::Ring;
 
 const CHUNK_BYTES: usize = 32 << 10;
 const RING_CHUNKS: usize = 8;
+// A chunk has over half of its bytes, whatever the size of its elements.
+const _: () = assert!(race::RACE_BYTES <= CHUNK_BYTES / 2);
 /// A shorter block stays in the cache anyway.
 const RING_FROM_BYTES: usize = 2 << 20;
 /// In all, a sender waits for places in the ring for about as long as a copy to memory would take.
@@ -100,15 +102,19 @@ impl<'a> Chunks<'a> {
     }
 
     #[inline(always)]
-    fn carry(&self, chunk: usize, in_ring: bool, packs: bool) {
+    fn carry(&self, chunk: usize, in_ring: bool, packs: bool, streams: bool) {
         let elements = chunk * self.each..self.parcel.count.min((chunk + 1) * self.each);
         let place = if in_ring { chunk % RING_CHUNKS } else { chunk };
         let block = self.block + place * self.each * self.parcel.element.size;
         let transfer = self.parcel.chunk_transfer(block, &elements, packs);
-        let streams = !(packs && in_ring) && streaming::outgrows_the_cache(self.parcel.bytes());
         // SAFETY: see `new`. A sender packs only where the receiver has finished, and that unpacks
         // only what has been packed.
         unsafe { layout::run_streaming_if(streams, &transfer, elements) }
+    }
+
+    #[inline]
+    fn outgrows_the_cache(&self) -> bool {
+        streaming::outgrows_the_cache(self.parcel.bytes())
     }
 
     /// The envelope's progress once so many have been packed.
@@ -121,7 +127,7 @@ impl<'a> Chunks<'a> {
     #[inline]
     pub fn pack_first(&self) -> u32 {
         if self.count > 0 {
-            self.carry(0, false, true);
+            self.carry(0, false, true, false);
         }
         self.progress(1)
     }
@@ -132,6 +138,7 @@ impl<'a> Chunks<'a> {
         let mut patience = self.parcel.bytes() as f64 / PATIENT_BYTES_PER_SECOND;
         let (mut ring, mut unpacked, is_expected) = (self.ring(), 0, meanwhile.is_some());
         let mut work = || meanwhile.as_mut().is_some_and(|work| work());
+        let mut streams = self.outgrows_the_cache();
         for chunk in 1..self.count {
             let mut idle_since = None;
             while let Some(counts) = ring.filter(|_| chunk >= unpacked + RING_CHUNKS) {
@@ -144,7 +151,14 @@ impl<'a> Chunks<'a> {
                 patience -= (now - idle_since.replace(now).unwrap_or(now)).as_secs_f64();
                 ring = ring.filter(|_| may_spin && (is_expected || unpacked > 0) && patience > 0.0);
             }
-            self.carry(chunk, ring.is_some(), true);
+            // SAFETY: the receiver has given back the ring's first place, which has room for a race.
+            if chunk == RING_CHUNKS
+                && ring.is_some()
+                && unsafe { race::memory_wins(self.block as _) }
+            {
+                (ring, streams) = (None, true);
+            }
+            self.carry(chunk, ring.is_some(), true, streams && ring.is_none());
             ring.inspect(|ring| ring.note_packed(chunk));
             self.letter.mark.advance(self.progress(chunk + 1));
             work();
@@ -167,7 +181,12 @@ impl<'a> Chunks<'a> {
     #[inline]
     pub unsafe fn unpack(&self, chunk: usize) {
         let ring = self.ring();
-        self.carry(chunk, ring.is_some_and(|ring| ring.holds(chunk)), false);
+        self.carry(
+            chunk,
+            ring.is_some_and(|ring| ring.holds(chunk)),
+            false,
+            self.outgrows_the_cache(),
+        );
         ring.inspect(|ring| ring.note_unpacked(chunk));
     }
 }
