@@ -154,6 +154,19 @@ pub(crate) unsafe fn run_alone(task: &Task) -> Result<()> {
     Ok(())
 }
 
+/// Swaps the stages of a round in which this rank has posted about `bytes`. The next call is likely to be
+/// as long, and by the board's rule 3 its stage is free.
+#[inline(always)]
+pub(crate) fn end_small_round(seat: &mut Seat, bytes: usize) {
+    seat.swap_stages();
+    if bytes > INLINE_BYTES {
+        hint::will_write(
+            seat.payload(seat.rank(), seat.round() + 1, bytes) as usize,
+            bytes.min(1 << 10),
+        );
+    }
+}
+
 /// Unlike `clear` and `extend`, this is short enough to inline.
 #[inline(always)]
 fn fill<T>(list: &mut Vec<T>, items: impl Iterator<Item = T>) -> &[T] {
@@ -219,9 +232,7 @@ impl Executor {
             offset += each * bytes;
         }
         if total > INLINE_BYTES {
-            seat.swap_stages();
-            // The next call is likely to be as long, and by the board's rule 3 its stage is free.
-            hint::will_write(seat.payload(rank, round + 1, total) as usize, total.min(1 << 10));
+            end_small_round(seat, total);
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::across::Deal;
 use crate::call::{Call, Operation};
 use crate::data::{Region, Sealed};
 use crate::element::Element;
-use crate::host::SMALL_BYTES;
+use crate::host::{SMALL_BYTES, end_small_round};
 use crate::member::Member;
 use crate::plan::{Blocks, Plan};
 use crate::sync::Seat;
@@ -323,7 +323,10 @@ impl Member {
         let input_of = |seat: &Seat, sender| Notice::of(seat, sender).input().unwrap_or_default();
         // SAFETY: each sender's input follows its counts, and no round has passed since.
         unsafe { self.host.deliver(&mut self.seat, &task, input_of)? };
-        self.seat.swap_stages();
+        end_small_round(
+            &mut self.seat,
+            (collective.input.len * collective.element.size).min(SMALL_BYTES),
+        );
         Ok(())
     }
 
