@@ -151,11 +151,9 @@ impl<'a> Chunks<'a> {
                 patience -= (now - idle_since.replace(now).unwrap_or(now)).as_secs_f64();
                 ring = ring.filter(|_| may_spin && (is_expected || unpacked > 0) && patience > 0.0);
             }
+            let is_first_reuse = chunk == RING_CHUNKS && ring.is_some();
             // SAFETY: the receiver has given back the ring's first place, which has room for a race.
-            if chunk == RING_CHUNKS
-                && ring.is_some()
-                && unsafe { race::memory_wins(self.block as _) }
-            {
+            if is_first_reuse && unsafe { race::memory_wins(self.block as _) } {
                 (ring, streams) = (None, true);
             }
             self.carry(chunk, ring.is_some(), true, streams && ring.is_none());
