@@ -396,20 +396,20 @@ impl Mover for HostMover<'_> {
         let address =
             |place| self.operands.address(self.tasks, task, place, self.share, stage) as *mut u8;
         let reducer = self.tasks[task].reducer.as_ref().filter(|_| reduce);
-        let mut sources = sources.map(|place| address(place).cast_const()).peekable();
-        let mut targets = targets.peekable();
-        let published =
-            targets.next_if(|place| place.area == Area::Stage && !reduce && bytes >= RACE_BYTES);
-        let targets =
-            targets.map(|place| (address(place), self.streams && place.area != Area::Stage));
+        let sources = sources.map(|place| address(place).cast_const());
+        let targets = targets.map(|place| {
+            let target = address(place);
+            let streams = match place.area {
+                Area::Stage if reduce || bytes < RACE_BYTES => false,
+                // SAFETY: the copy is about to overwrite this room, and does not read it.
+                Area::Stage => unsafe { self.publisher.streams_to(target) },
+                _ => self.streams,
+            };
+            (target, streams)
+        });
         // SAFETY: a schedule stays within the operands and stages, and gives each byte one writer
         // between two barriers. The rounds that are its barriers keep the board's rule 3.
-        unsafe {
-            if let Some((place, &source)) = published.zip(sources.peek()) {
-                self.publisher.copy(address(place), source, bytes);
-            }
-            self.lanes.transfer(reducer, bytes, sources, targets)
-        }
+        unsafe { self.lanes.transfer(reducer, bytes, sources, targets) }
     }
 
     fn barrier(&mut self, point: Point) -> Result<()> {

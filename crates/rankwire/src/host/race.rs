@@ -32,7 +32,7 @@ pub(crate) unsafe fn memory_wins(room: *mut u8) -> bool {
     from_core > MARGIN * from_memory
 }
 
-/// Makes a rank's long copies to its stage, in the way that won the last race.
+/// Has a rank's long copies to its stage made in the way that won the last race.
 #[derive(Default)]
 pub(super) struct Publisher {
     streams: bool,
@@ -40,23 +40,23 @@ pub(super) struct Publisher {
 }
 
 impl Publisher {
+    /// Whether the next copy to `room` streams. This may overwrite the room.
+    ///
     /// # Safety
-    /// As for `copy_nonoverlapping`, with at least `RACE_BYTES`.
-    pub unsafe fn copy(&mut self, target: *mut u8, source: *const u8, bytes: usize) {
+    /// As for `memory_wins`.
+    pub unsafe fn streams_to(&mut self, room: *mut u8) -> bool {
         self.copies = (self.copies + 1) % COPIES_PER_RACE;
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            if self.copies == 0 {
-                self.streams = memory_wins(target);
-            }
-            copy_if(self.streams, target, source, bytes);
+        if self.copies == 0 {
+            // SAFETY: the caller's promise is the same.
+            self.streams = unsafe { memory_wins(room) };
         }
+        self.streams
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{COPIES_PER_RACE, Publisher, RACE_BYTES};
+    use super::{COPIES_PER_RACE, Publisher, RACE_BYTES, copy_if};
 
     #[test]
     fn a_copy_is_whole_whichever_way_it_is_made() {
@@ -66,8 +66,9 @@ mod tests {
                 let (mut target, mut expected) = (vec![7; source.len()], vec![7; source.len()]);
                 expected[5..5 + bytes].copy_from_slice(&source[..bytes]);
                 let mut publisher = Publisher { streams, copies };
+                let room = target.as_mut_ptr().wrapping_add(5);
                 // SAFETY: both ranges lie within their vectors.
-                unsafe { publisher.copy(target.as_mut_ptr().add(5), source.as_ptr(), bytes) };
+                unsafe { copy_if(publisher.streams_to(room), room, source.as_ptr(), bytes) };
                 assert!(target == expected, "{bytes} bytes, after {copies} copies");
             }
         }
