@@ -14,9 +14,10 @@ use crate::memory::gpu::GpuMemory;
 use crate::plan::Point;
 use crate::sync::{Board, Seat};
 
-// A party's two relay flags. Only party 0 waits for the first, and only it sets the second.
+// A party's flags. Only party 0 waits for the first, and only it sets the second. All wait for the third.
 const ARRIVED: usize = 0;
 const RELEASED: usize = 1;
+const PRESENT: usize = 2;
 
 /// The driver does a shorter copy from the host without a copy engine, unless it has several rows.
 const SHORT_COPY_BYTES: usize = 8 << 10;
@@ -25,8 +26,9 @@ pub(super) struct Leader {
     party: usize,
     writer: Writer,
     flags: FlagOps,
-    /// Which bit of the flags the next barrier uses.
+    /// Which bit of the flags the next relayed barrier uses, and which the next mutual one.
     turn: u32,
+    mutual_turn: u32,
     /// Counts windows, whose stages alternate.
     pub windows: u64,
     /// If there are other parties.
@@ -47,6 +49,10 @@ impl Control {
         seat.process().object(seat.label(u64::MAX, seat.rank()), || {
             Ok(Self { pinned: seat.board().pin_control(gpu)?, board: Arc::clone(seat.board()) })
         })
+    }
+
+    fn flag(&self, party: usize, replayed: bool, which: usize) -> u64 {
+        self.pinned.address(self.board.relay_flag(party, replayed, which))
     }
 }
 
@@ -78,7 +84,7 @@ impl Leader {
         let writer = Writer::new(gpu, peers.unwrap_or_default(), crowd, barriers)?;
         let party = topology.party_of[seat.rank()];
         let (flags, capture) = Default::default();
-        Ok(Self { party, writer, flags, turn: 0, windows: 0, control, capture })
+        Ok(Self { party, writer, flags, turn: 0, mutual_turn: 0, windows: 0, control, capture })
     }
 
     /// Whether the call that it now queues is its first in a graph.
@@ -159,6 +165,10 @@ impl Lead<'_> {
             GpuPath::Fused => self.meet_in_kernel(ARRIVES | WAITS)?,
             GpuPath::Relay | GpuPath::ThroughHost => {
                 self.launch()?;
+                if !one_worker && !self.topology.replayed {
+                    self.await_each_other();
+                    return Ok(());
+                }
                 if !one_worker || point == Point::BeforeWork {
                     self.relay(ARRIVED);
                 }
@@ -170,6 +180,21 @@ impl Lead<'_> {
         Ok(())
     }
 
+    /// A barrier between streams that the last to arrive passes at once. Parties that take turns on a
+    /// GPU then need one change of context fewer than if party 0 had to release them.
+    ///
+    /// A party can be one barrier ahead of another, so its flag keeps the bit of the one before.
+    fn await_each_other(&mut self) {
+        let Leader { party, flags, mutual_turn: turn, control, .. } = &mut *self.leader;
+        let control = control.as_ref().expect("there are several parties");
+        let next = (*turn + 1) % 3;
+        flags.set(control.flag(*party, false, PRESENT), 0b111 ^ 1 << next);
+        for other in (0..self.topology.parties).filter(|other| other != party) {
+            flags.wait(control.flag(other, false, PRESENT), 1 << *turn);
+        }
+        *turn = next;
+    }
+
     /// Half of a barrier between streams: the other parties signal party 0, or it signals them.
     ///
     /// A flag is not set again before its waiter has answered, so two bits in turn are enough. A
@@ -179,9 +204,7 @@ impl Lead<'_> {
         let (control, replayed) =
             (control.as_ref().expect("there are several parties"), self.topology.replayed);
         let others = if *party == 0 { 1..self.topology.parties } else { *party..*party + 1 };
-        for flag in others
-            .map(|other| control.pinned.address(control.board.relay_flag(other, replayed, which)))
-        {
+        for flag in others.map(|other| control.flag(other, replayed, which)) {
             if (*party == 0) == (which == RELEASED) {
                 flags.set(flag, 1 << *turn);
             } else {

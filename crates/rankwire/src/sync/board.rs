@@ -64,7 +64,7 @@ struct Desk {
     posts: [Post; 2],
     /// Words that GPU streams wait on. Streams write only the low half, so what a fault writes to
     /// the high half stays, and ends every wait.
-    relay_flags: [[Apart<[AtomicU32; 2]>; 2]; 2],
+    relay_flags: [[Apart<[AtomicU32; 2]>; 3]; 2],
     status: Apart<Status>,
     card: Card,
     /// The fault that the rank raised, and why it gave up.
