@@ -22,6 +22,8 @@ const PASSES: usize = 4;
 const SMALL_BYTES: usize = 256 << 10;
 /// A staged move is divided once each party would otherwise read this much from the others.
 const DIVIDE_BYTES: usize = 1 << 20;
+/// A shorter block is still in the GPU's cache when a second party reads it.
+const UNCACHED_BYTES: usize = 8 << 20;
 /// One rank's share of any plan for this many ranks fits in one program.
 const ONE_LAUNCH_RANKS: usize = 8;
 
@@ -93,17 +95,21 @@ fn follow_schedule(
 ) -> Result<()> {
     let (topology, party, direct) = (lead.topology, lead.party(), stage.is_none());
     let share = Operands::stage_share(tasks, stage.map_or(0, |stage| stage.bytes));
-    let divided = |plan: &Plan| {
-        plan.is_divisible()
-            && match topology.path {
-                _ if direct => true,
-                GpuPath::Fused => {
-                    (plan.reduces() && plan.receivers().count() > 1 || topology.parties > 2)
-                        && plan.longest_block() * (plan.ranks - 1) >= DIVIDE_BYTES
-                }
-                // Spares the other parties a kernel, and the GPU a change of context.
-                _ => plan.reduces(),
-            }
+    let divided = |plan: &Plan| match topology.path {
+        // Blocks are then read once for all receivers. Between GPUs, they would cross a link twice.
+        _ if !plan.is_divisible() => {
+            direct
+                && plan.is_common()
+                && topology.one_gpu()
+                && plan.longest_block() >= UNCACHED_BYTES
+        }
+        _ if direct => true,
+        GpuPath::Fused => {
+            (plan.reduces() && plan.receivers().count() > 1 || topology.parties > 2)
+                && plan.longest_block() * (plan.ranks - 1) >= DIVIDE_BYTES
+        }
+        // Spares the other parties a kernel, and the GPU a change of context.
+        _ => plan.reduces(),
     };
     let party_of =
         Task::by_array(tasks, if direct { &topology.worker_of } else { &topology.party_of });

@@ -5,8 +5,8 @@
 //! one *window* of every block at a time, in three phases:
 //!
 //! 1. *Publish*: copy what other parties need from the inputs to the stages.
-//! 2. *Work*: carry out the moves. Either each party serves its own receivers, or the plan's one
-//!    move is *divided* among workers, each of which serves all receivers with its piece.
+//! 2. *Work*: carry out the moves. Either each party serves its own receivers, or each of the
+//!    plan's moves is *divided* among workers, each of which serves all receivers with its piece.
 //! 3. *Collect*: copy the pieces that other workers left in the stages to the outputs.
 //!
 //! A direct schedule is the same with one window and nothing to publish or collect.
@@ -97,8 +97,8 @@ pub(crate) struct Schedule<'a> {
     pub party: usize,
     pub party_of: &'a [usize],
     pub staging: Staging,
-    /// Divides the move among parties `0..workers`. The plan must be divisible. A direct reduction
-    /// must be divided if it can be in place: nobody may read what another overwrites.
+    /// Divides the moves among parties `0..workers`. The plan must be divisible, or else common and direct.
+    /// A direct reduction must be divided if it can be in place: nobody may read what another overwrites.
     pub workers: Option<usize>,
     /// Transfers are cut only at multiples of this many bytes.
     pub grain: usize,

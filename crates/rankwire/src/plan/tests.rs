@@ -176,7 +176,8 @@ proptest! {
         });
         let plan = plan.with(table.as_deref().map_or(Blocks::Equal(3 * elements), Blocks::Table));
         let parties = party_of.iter().max().unwrap() + 1;
-        let workers = workers.filter(|_| plan.is_divisible()).map(|workers| workers.min(parties));
+        let may_divide = plan.is_divisible() || plan.is_common() && stage.is_none();
+        let workers = workers.filter(|_| may_divide).map(|workers| workers.min(parties));
         let staging = stage.map_or(Staging::Direct, Staging::Through);
         let in_place = which < 3 && (workers.is_some() || stage.is_some());
         let outputs = simulate(&plan, &party_of, staging, (workers, kept), in_place);
