@@ -6,7 +6,6 @@
 
 mod combine;
 mod copy;
-mod distance;
 mod exchange;
 pub(crate) mod hint;
 pub(crate) mod layout;
@@ -16,7 +15,6 @@ pub(crate) mod streaming;
 pub(crate) use combine::Lanes;
 pub use combine::{Reduce, Reducer};
 pub(crate) use copy::copy;
-use distance::Distance;
 pub(crate) use exchange::HostHalo;
 use race::{Publisher, RACE_BYTES};
 use smallvec::SmallVec;
@@ -31,10 +29,9 @@ use crate::{Error, Result};
 pub(crate) const SMALL_BYTES: usize = 16 << 10;
 /// Up to this length, a reduction is not worth dividing however many ranks there are.
 const TINY_BYTES: usize = 512;
-/// From this length, an input leaves its readers' caches, and their [`Distance`] does not matter.
+/// Below this length, an input that a peer has read is still in that peer's cache when its owner
+/// next writes it. Between distant cores, taking it back costs more than staging does.
 const CACHED_BYTES: usize = 4 << 20;
-/// Between near cores, a copy of this length costs more than the round that closes a direct call.
-const NEAR_BYTES: usize = 32 << 10;
 
 // What a rank says in the round that opens a larger call.
 /// Where its operands are, as the call may be direct.
@@ -43,8 +40,6 @@ const OFFERS: u8 = 0;
 const STAGES: u8 = 1;
 /// That too, and that its first window is in its stage: it did not wait for the others to copy that.
 const HAS_PUBLISHED: u8 = 2;
-/// Added to any of those: that it has chosen by the distance.
-const BY_DISTANCE: u8 = 4;
 
 pub(crate) struct Executor {
     /// Each rank is its own party.
@@ -52,7 +47,6 @@ pub(crate) struct Executor {
     operands: Operands,
     lanes: LaneLists,
     publisher: Publisher,
-    distance: Distance,
 }
 
 /// Room for the addresses of a transfer.
@@ -193,7 +187,6 @@ impl Executor {
             party_of: (0..ranks).collect(),
             operands: Operands::default(),
             publisher: Publisher::default(),
-            distance: Distance::default(),
             lanes: LaneLists {
                 sources: vec![std::ptr::null(); ranks],
                 targets: vec![std::ptr::null_mut(); ranks],
@@ -290,18 +283,12 @@ impl Executor {
 
     fn follow_schedule(&mut self, seat: &mut Seat, tasks: &[Task]) -> Result<()> {
         let (party, ranks, regions) = (seat.rank(), seat.size(), task::regions(tasks));
-        let pay_from = |bytes: usize| {
-            tasks
-                .iter()
-                .all(|task| task.plan.longest_block() >= bytes || task.is_within_one_buffer())
-        };
+        let pays =
+            |task: &Task| task.plan.longest_block() >= CACHED_BYTES || task.is_within_one_buffer();
         let output_bytes = |task: &Task| task.outputs[0].len * task.element.size;
         let in_buffer = |region: &Region| region.buffer_of(seat).is_some();
-        let in_buffers = regions.clone().all(in_buffer);
-        let pays = ranks == 1 || in_buffers && pay_from(CACHED_BYTES);
-        let by_distance = !pays && in_buffers && pay_from(NEAR_BYTES);
         let opening = match () {
-            () if pays || by_distance && self.distance.is_short => OFFERS,
+            () if ranks == 1 || tasks.iter().all(pays) && regions.clone().all(in_buffer) => OFFERS,
             // A batch lists its calls in the stage.
             () if seat.call().parts().is_some() => STAGES,
             () => HAS_PUBLISHED,
@@ -341,11 +328,10 @@ impl Executor {
             _ => (0..tasks.len())
                 .try_for_each(|index| schedule(index, false).publish_first(&mut mover))?,
         }
-        let said = if by_distance { opening | BY_DISTANCE } else { opening };
-        mover.seat.offer(said);
+        mover.seat.offer(opening);
         mover.seat.meet()?;
         let mut peers = (0..ranks).filter(|&peer| peer != party);
-        let is_common = peers.all(|peer| mover.seat.offered::<u8>(peer) == said);
+        let is_common = peers.all(|peer| mover.seat.offered::<u8>(peer) == opening);
         mover.is_ahead = is_common && opening == HAS_PUBLISHED;
         let direct = is_common
             && opening == OFFERS
@@ -353,9 +339,6 @@ impl Executor {
         mover.direct = direct;
         plan::run(tasks.len(), |index| schedule(index, direct), &mut mover)
             .map_err(|error| seat.fail(error))?;
-        if is_common && by_distance {
-            self.distance.review(seat)?;
-        }
         // A rank that gave up may have changed its input while the others were reading it.
         if direct { seat.check() } else { Ok(()) }
     }

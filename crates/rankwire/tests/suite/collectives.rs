@@ -15,7 +15,6 @@ use crate::{Scenario, named};
 pub const ALL: &[Scenario] = named![
     every_type_matches_the_model,
     long_messages_arrive_whole,
-    long_runs_on_buffers_stay_in_step,
     structs_are_broadcast_from_a_claimed_root,
     a_slow_receiver_misses_nothing
 ];
@@ -275,21 +274,6 @@ fn long_messages_arrive_whole(rank: &mut Rank) -> Result<()> {
                 .into_iter()
                 .eq((0..len).map(|index| (0..size).map(|rank| value(rank, index)).sum()))
         );
-    }
-    Ok(())
-}
-
-/// Hosts survey their distance now and then, and must all do so in the same call.
-fn long_runs_on_buffers_stay_in_step(rank: &mut Rank) -> Result<()> {
-    let (steps, count) = (if rank.memory == Memory::Gpu { 10 } else { 200 }, 4100);
-    let (mut arrays, mut rng) = (arrays::<u64>(rank, count)?, random(2));
-    for step in 0..steps {
-        let operation = rng.choice([AllReduceInto, ReduceInto, Scan, Gather]).unwrap();
-        let mut case = Case::draw(&mut rng, rank.size, operation, Sum, count);
-        for (other, place) in case.places.iter_mut().enumerate() {
-            place.0 = step % 7 > 0 || other != case.root;
-        }
-        case.check(rank, &mut arrays)?;
     }
     Ok(())
 }
