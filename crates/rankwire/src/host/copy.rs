@@ -5,9 +5,13 @@ use std::sync::LazyLock;
 /// glibc copies anything longer with `rep movsb`.
 const PIECE_BYTES: usize = 2048;
 
-static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
+/// Whether the processor is of AMD's family 25, which has Zen 3 and 4.
+static NEEDS_PIECES: LazyLock<bool> = LazyLock::new(|| {
     cfg_select! {
-        target_arch = "x86_64" => std::arch::x86_64::__cpuid(0).ecx.to_le_bytes() == *b"cAMD",
+        target_arch = "x86_64" => {
+            let version = std::arch::x86_64::__cpuid(1).eax;
+            (version >> 8 & 0xf) + (version >> 20 & 0xff) == 25
+        }
         _ => false,
     }
 });
@@ -32,14 +36,14 @@ pub(crate) unsafe fn copy(target: *mut u8, source: *const u8, bytes: usize) {
 }
 
 /// On AMD's Zen 3, `rep movsb` is 20 times slower if its target lies just past its source within a
-/// page. A long array from `malloc` lies just so to a stage. On Intel's processors, pieces are slower.
+/// page. A long array from `malloc` lies just so to a stage. On Zen 5 and Skylake, pieces are slower.
 ///
 /// # Safety
 /// As for `copy`.
 #[inline(never)]
 unsafe fn copy_long(target: *mut u8, source: *const u8, bytes: usize) {
     let lead = target.addr().wrapping_sub(source.addr()) % 4096;
-    let piece = if (1..32).contains(&lead) && *IS_AMD { PIECE_BYTES } else { bytes };
+    let piece = if (1..32).contains(&lead) && *NEEDS_PIECES { PIECE_BYTES } else { bytes };
     for at in (0..bytes).step_by(piece) {
         // SAFETY: the piece lies within the bytes.
         unsafe { target.add(at).copy_from_nonoverlapping(source.add(at), piece.min(bytes - at)) };
